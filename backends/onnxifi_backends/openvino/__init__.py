@@ -1,0 +1,89 @@
+"""OpenVINO, in process."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxifi_backends.openvino import rules
+from onnxifi_backends.openvino.convert import convert, guard_indices
+from onnxifi_backends.openvino.runner import Runner
+from onnxifi_py import Backend, Compiled, OnnxifiError, OnnxifiWarning, Subgraph, suggest
+
+# isort: split
+import openvino as ov  # after onnxifi_py, which switches its telemetry off
+
+_CAPABILITY = {"f32": "FP32", "bf16": "BF16", "f16": "FP16"}
+
+
+@cache
+def _core() -> Any:
+    return ov.Core()
+
+
+class OpenVino(Backend):
+    name = "openvino"
+    saved_options = ("device", "precision")
+    reentrant = True
+
+    def __init__(self, device: str = "CPU", precision: str = "f32") -> None:
+        self.device, self.precision = device.upper(), precision.lower()
+        if self.precision not in _CAPABILITY:
+            raise OnnxifiError(
+                f"OpenVINO has no precision {precision!r}.{suggest(precision, _CAPABILITY)} "
+                f"Choose from: {', '.join(_CAPABILITY)}."
+            )
+        present = ["CPU"] if self.device == "CPU" else _core().available_devices
+        if self.device not in present and f"{self.device}.0" not in present:
+            raise OnnxifiError(f"OpenVINO has no device {device!r} here, only {', '.join(present)}.")
+        capabilities = _core().get_property(self.device, "OPTIMIZATION_CAPABILITIES")
+        if _CAPABILITY[self.precision] not in capabilities:
+            lacking = f"OpenVINO's {self.device} cannot compute in {self.precision}"
+            if "FP32" not in capabilities:
+                raise OnnxifiError(f"{lacking}. Ask for 'openvino:device={device},precision=f16'.")
+            warnings.warn(f"{lacking}, so it uses f32.", OnnxifiWarning, stacklevel=2)
+            self.precision = "f32"
+        self._config: dict[str, object] = {"INFERENCE_PRECISION_HINT": self.precision}
+        if self.device == "CPU":
+            # By default it rounds activations and attention caches to 8 bits where it can.
+            self._config |= {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0, "KV_CACHE_PRECISION": self.precision}
+            self._config["ENABLE_CPU_PINNING"] = False
+
+    def supported_ops(self) -> Collection[str]:
+        return rules.OPS
+
+    def why_unsupported(self, node: ir.Node) -> str | None:
+        return rules.why_not(node)
+
+    def why_not_region(self, subgraph: Subgraph) -> str | None:
+        try:
+            model, _ = convert(_core(), subgraph, with_weights=False)
+            taken = _core().query_model(model, self.device, self._config)
+        except Exception as error:
+            return f"OpenVINO refuses it: {_cause(error)}"
+        lacking = [op for op in model.get_ordered_ops() if op.get_friendly_name() not in taken]
+        if kinds := {op.get_type_name() for op in lacking} - {"Parameter", "Constant", "Result"}:
+            return f"OpenVINO's {self.device} has no kernel for {min(kinds)}"
+        return None
+
+    def compile(self, subgraph: Subgraph) -> Compiled:
+        try:
+            model, positions = convert(_core(), subgraph, with_weights=True)
+            guarded = guard_indices(model)
+            compiled = _core().compile_model(model, self.device, self._config)
+        except RuntimeError as error:
+            raise RuntimeError(_cause(error)) from error
+        return Runner(compiled, positions, guarded)
+
+
+def _cause(error: Exception) -> str:
+    """The engine's message, without source locations and dumps of nodes."""
+    noise = r"Exception from|Check '|While validating|FrontEnd API|Summary:|To facilitate|https?:|Model wasn't|-- Conv"
+    lines = [line.strip() for line in str(error).splitlines()]
+    kept = [line for line in lines if line and not re.match(noise, line)]
+    return re.sub(r" Operation name: .*", "", (kept or [str(error)])[-1])[:200]

@@ -1,0 +1,35 @@
+"""Hardware that is not on the desk, described by a file. Its regions run on onnxruntime."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxifi_backends.profile.parse import read_profile
+from onnxifi_py import Backend, Compiled, Subgraph, load_backend, op_name
+
+
+class Profile(Backend):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.name = f"profile:{Path(path).stem}"
+        self._rules = read_profile(Path(path))
+
+    def supported_ops(self) -> Collection[str]:
+        return self._rules.ops.keys()
+
+    def why_unsupported(self, node: ir.Node) -> str | None:
+        return self._rules.ops.get(op_name(node), self._rules.default).why_not(node)
+
+    def why_not_at_cut(self, value: ir.Value) -> str | None:
+        return None
+
+    def overrides(self, hook: str) -> bool:
+        if hook == "why_unsupported":  # a plain list need not be shown any node
+            return any(rule.limits_anything for rule in self._rules.ops.values())
+        return super().overrides(hook)
+
+    def compile(self, subgraph: Subgraph) -> Compiled:
+        return load_backend("onnxruntime").compile(subgraph)

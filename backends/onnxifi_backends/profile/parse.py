@@ -1,0 +1,182 @@
+"""Read a profile: TOML, or a plain list of op names."""
+
+from __future__ import annotations
+
+import re
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxifi_backends.profile.rule import Rule, type_name
+from onnxifi_py import OnnxifiError, load_backend, resolve_op, suggest
+
+MAX_BYTES = 1 << 20
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Rules:
+    default: Rule
+    ops: dict[str, Rule]
+
+
+def read_profile(path: Path) -> Rules:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise OnnxifiError(f"it is over {MAX_BYTES >> 20} MB, which is the limit")
+        text = path.read_text(encoding="utf-8-sig")
+        is_toml = path.suffix.lower() == ".toml" or re.search(r"^[^#\n]*=", text, re.MULTILINE)
+        rules = _from_toml(tomllib.loads(text)) if is_toml else _from_list(text)
+        if not rules.ops:
+            raise OnnxifiError("it names no ops")
+    except OSError as error:
+        raise OnnxifiError(f"Profile {path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise OnnxifiError(f"Profile {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise OnnxifiError(f"Profile {path} is not valid TOML: {error}.") from None
+    except OnnxifiError as error:
+        stop = "" if str(error).endswith((".", "?")) else "."
+        raise OnnxifiError(f"Profile {path}: {error}{stop}") from None
+    return rules
+
+
+def _op(written: str) -> str:
+    try:
+        return resolve_op(written)
+    except OnnxifiError:  # onnxruntime's own ops are commonly written without their domain
+        return resolve_op(written, load_backend("onnxruntime").supported_ops())
+
+
+def _names(text: str) -> list[str]:
+    return [_op(word) for word in re.findall(r"[^\s,;|\"'\[\]{}]+", text) if word not in "-*"]
+
+
+def _from_list(text: str) -> Rules:
+    ops: list[str] = []
+    for number, line in enumerate(text.splitlines(), 1):
+        try:
+            ops += _names(line.partition("#")[0])
+        except OnnxifiError as error:
+            raise OnnxifiError(f"line {number}: {error}") from None
+    return Rules(Rule(), dict.fromkeys(ops, Rule()))
+
+
+def _from_toml(table: dict[str, Any]) -> Rules:
+    table = _known(table, [*_LIMITS, "ops", "op", "format", "description"], "setting")
+    if _whole(table.pop("format", 1), "format") > FORMAT_VERSION:
+        raise OnnxifiError(f"its format is newer than {FORMAT_VERSION}. Upgrade onnxifi-py")
+    table.pop("description", None)
+    listed, tables = table.pop("ops", []), table.pop("op", {})
+    if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+        raise OnnxifiError("write the limits of one op in a table, such as [op.Conv]")
+    if isinstance(listed, dict):
+        raise OnnxifiError('ops is a list, such as ["Conv"]; limits go in tables such as [op.Conv]')
+    default = _rule(Rule(), table)
+    ops = dict.fromkeys((op for item in _list(listed) for op in _names(str(item))), default)
+    for written, limits in tables.items():
+        op = _op(written)
+        try:
+            ops[op] = _checked(op, _rule(ops.get(op, default), _known(limits, _LIMITS, "limit")))
+        except OnnxifiError as error:
+            raise OnnxifiError(f"[op.{written}]: {error}") from None
+    return Rules(default, ops)
+
+
+def _known(table: Mapping[str, Any], keys: Collection[str], kind: str) -> dict[str, Any]:
+    """The table with its keys spelt as in `keys`, from any letter case."""
+    spellings = {key.lower(): key for key in keys}
+    for key in table:
+        if key.lower().replace("-", "_") not in spellings:
+            hint = suggest(key, keys) or f" Choose from: {', '.join(keys) or 'none'}."
+            raise OnnxifiError(f"there is no {kind} {key!r}.{hint}")
+    return {spellings[key.lower().replace("-", "_")]: value for key, value in table.items()}
+
+
+def _rule(base: Rule, limits: Mapping[str, Any]) -> Rule:
+    parsed = {key: _LIMITS[key](value, key) for key, value in limits.items()}
+    if "attributes" in parsed:
+        parsed["attributes"] = {**base.attributes, **parsed["attributes"]}
+    return replace(base, **parsed)
+
+
+def _checked(op: str, rule: Rule) -> Rule:
+    """Refuse names that the op does not have, since such a limit would silently never apply."""
+    schemas = _schemas().get(op)
+    if not schemas:
+        return rule
+    inputs = {formal.name for schema in schemas for formal in schema.inputs}
+    named = _known({name: None for name in rule.constant if isinstance(name, str)}, inputs, "input")
+    known = sorted({name for schema in schemas for name in schema.attributes})
+    constant = [*named, *(index for index in rule.constant if isinstance(index, int))]
+    return replace(rule, constant=constant, attributes=_known(rule.attributes, known, "attribute"))
+
+
+@cache
+def _schemas() -> dict[str, list[onnx.defs.OpSchema]]:
+    found: dict[str, list[onnx.defs.OpSchema]] = {}
+    for schema in onnx.defs.get_all_schemas_with_history():
+        found.setdefault(f"{schema.domain}::{schema.name}".removeprefix("::"), []).append(schema)
+    return found
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _whole(value: Any, key: str) -> int:
+    if type(value) is not int or value < 0:
+        raise OnnxifiError(f"{key} must be a whole number, not {value!r}")
+    return value
+
+
+def _flag(value: Any, key: str) -> bool:
+    if not isinstance(value, bool):
+        raise OnnxifiError(f"{key} must be true or false, not {value!r}")
+    return value
+
+
+def _opset(value: Any, key: str) -> tuple[int, int]:
+    ends = [_whole(end, key) for end in _list(value)]
+    if len(ends) not in (1, 2) or not 0 < ends[0] <= ends[-1]:
+        raise OnnxifiError(f"{key} must be one version or [lowest, highest], not {value!r}")
+    return ends[0], ends[-1]
+
+
+def _types(value: Any, key: str) -> frozenset[ir.DataType]:
+    real = [dtype for dtype in ir.DataType if dtype]
+    names = {n: d for d in real for n in (type_name(d), d.name.lower(), d.short_name())}
+    written = {str(name).strip(): None for name in _list(value)}
+    return frozenset(names[name] for name in _known(written, names, "type"))
+
+
+def _attributes(value: Any, key: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise OnnxifiError(f"{key} must be a table, such as {{ group = 1 }}")
+    for name, allowed in value.items():
+        if isinstance(allowed, dict):
+            value[name] = _known(allowed, ("min", "max"), "bound")
+            if not all(isinstance(end, int | float) for end in allowed.values()):
+                raise OnnxifiError(f"the bounds of {name} must be numbers")
+    return value
+
+
+def _operands(value: Any, key: str) -> list[int | str]:
+    return [item if isinstance(item, str) else _whole(item, key) for item in _list(value)]
+
+
+_LIMITS: dict[str, Callable[[Any, str], Any]] = {
+    "opset": _opset,
+    "static_shapes": _flag,
+    "types": _types,
+    "max_rank": _whole,
+    "max_dim": _whole,
+    "attributes": _attributes,
+    "constant": _operands,
+}

@@ -1,0 +1,110 @@
+"""The limits that a profile puts on an op."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxifi_py import attribute
+
+
+@dataclass(frozen=True)
+class Rule:
+    opset: tuple[int, int] | None = None
+    static_shapes: bool = False
+    types: frozenset[ir.DataType] | None = None
+    max_rank: int | None = None
+    max_dim: int | None = None
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    constant: Sequence[int | str] = ()
+
+    @property
+    def limits_anything(self) -> bool:
+        return self != Rule()
+
+    def why_not(self, node: ir.Node) -> str | None:
+        return next(self._objections(node), None)
+
+    def _objections(self, node: ir.Node) -> Iterator[str]:
+        if self.opset and not node.domain and not _same_within(node, *self.opset):
+            yield f"opset {node.version} is outside {self.opset[0]} to {self.opset[1]}"
+        for name, allowed in self.attributes.items():
+            value = attribute(node, name)
+            if value is not None and not _allows(allowed, value):
+                yield f"{name}={list(value) if isinstance(value, tuple) else value} is not allowed"
+        formals = _formal_inputs(node)
+        for index, value in enumerate(node.inputs):
+            formal = formals[min(index, len(formals) - 1)] if formals else None
+            name = formal.name if formal else index
+            if value is None:
+                continue
+            if value.const_value is None and (index in self.constant or name in self.constant):
+                yield f"input {name} is not constant"
+            # A constant shape or list of axes is a setting of the op, not data for the device.
+            if value.const_value is None or not (formal and _is_setting(formal)):
+                yield from self._tensor_objections(value)
+        for value in node.outputs:
+            if value.name:
+                yield from self._tensor_objections(value)
+
+    def _tensor_objections(self, value: ir.Value) -> Iterator[str]:
+        if self.types is not None and value.dtype not in self.types:
+            yield f"type {type_name(value.dtype) if value.dtype else 'unknown'} is not allowed"
+        shape = value.shape
+        if self.static_shapes and (shape is None or not shape.is_static()):
+            yield "dynamic shape"
+        if self.max_rank is not None and (shape is None or len(shape) > self.max_rank):
+            yield f"rank {'unknown' if shape is None else len(shape)}, limit {self.max_rank}"
+        if self.max_dim is not None and any(
+            isinstance(dim, int) and dim > self.max_dim for dim in shape or ()
+        ):
+            yield f"a dimension is over {self.max_dim}"
+
+
+def type_name(dtype: ir.DataType) -> str:
+    return "string" if dtype == ir.DataType.STRING else dtype.numpy().name
+
+
+def _formal_inputs(node: ir.Node) -> Sequence[onnx.defs.OpSchema.FormalParameter]:
+    key = node.op_type, node.version or 1, node.domain
+    return onnx.defs.get_schema(*key).inputs if onnx.defs.has(*key) else ()
+
+
+def _is_setting(formal: onnx.defs.OpSchema.FormalParameter) -> bool:
+    return formal.types <= {"tensor(int32)", "tensor(int64)"} or formal.name in ("roi", "scales")
+
+
+def _same_within(node: ir.Node, lowest: int, highest: int) -> bool:
+    """Whether some opset in the range defines the op as the model's opset does."""
+    version = node.version or 1
+    nearest = min(max(version, lowest), highest)
+    if nearest == version:
+        return True
+    return onnx.defs.has(node.op_type, min(nearest, version)) and (
+        onnx.defs.get_schema(node.op_type, nearest).since_version
+        == onnx.defs.get_schema(node.op_type, version).since_version
+    )
+
+
+def _allows(allowed: Any, value: Any) -> bool:
+    """`allowed` is a value, a list of values, or a table with min and max.
+
+    For an attribute that is itself a list, a list of plain values holds for each element.
+    """
+    items = list(value) if isinstance(value, tuple | list) else [value]
+    if isinstance(allowed, dict):
+        low, high = allowed.get("min", -math.inf), allowed.get("max", math.inf)
+        return all(isinstance(item, int | float) and low <= item <= high for item in items)
+    choices = allowed if isinstance(allowed, list) else [allowed]
+    return items in choices or all(any(_equal(item, c) for c in choices) for item in items)
+
+
+def _equal(value: Any, choice: Any) -> bool:
+    if isinstance(value, float) and isinstance(choice, int | float):
+        return math.isclose(value, choice, rel_tol=1e-6)  # attributes are float32
+    return bool(value.lower() == str(choice).lower() if isinstance(value, str) else value == choice)

@@ -1,0 +1,57 @@
+"""Cut an ONNX model into what a backend supports, and run the rest on a fallback."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Both engines send telemetry on import unless they find these.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+
+if TYPE_CHECKING:
+    from onnxifi_py.backend.contract import Backend as Backend
+    from onnxifi_py.backend.contract import Compiled as Compiled
+    from onnxifi_py.backend.discovery import load_backend as load_backend
+    from onnxifi_py.errors import OnnxifiError as OnnxifiError
+    from onnxifi_py.errors import OnnxifiWarning as OnnxifiWarning
+    from onnxifi_py.errors import suggest as suggest
+    from onnxifi_py.model.ops import op_name as op_name
+    from onnxifi_py.model.ops import resolve_op as resolve_op
+    from onnxifi_py.model.ops import standard_ops as standard_ops
+    from onnxifi_py.model.subgraph import Subgraph as Subgraph
+    from onnxifi_py.model.view import attribute as attribute
+    from onnxifi_py.partition.region import Region as Region
+    from onnxifi_py.partition.result import Partition as Partition
+    from onnxifi_py.partition.transform import transform as transform
+    from onnxifi_py.runtime.session import Session as Session
+
+_HOMES = {
+    "Backend": "backend.contract",
+    "Compiled": "backend.contract",
+    "OnnxifiError": "errors",
+    "OnnxifiWarning": "errors",
+    "Partition": "partition.result",
+    "Region": "partition.region",
+    "Session": "runtime.session",
+    "Subgraph": "model.subgraph",
+    "attribute": "model.view",
+    "load_backend": "backend.discovery",
+    "op_name": "model.ops",
+    "resolve_op": "model.ops",
+    "standard_ops": "model.ops",
+    "suggest": "errors",
+    "transform": "partition.transform",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,0 +1,64 @@
+"""What a backend must do, and what it may."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ClassVar
+
+import onnx_ir as ir
+
+from onnxifi_py.model.subgraph import Subgraph
+
+Compiled = Callable[..., Sequence[Any]]
+
+
+class Backend(ABC):
+    """An engine that can run some ONNX nodes.
+
+    A spec such as ``tiny:device=1`` passes its options to ``__init__``, as strings.
+    """
+
+    name: str = ""
+    saved_options: ClassVar[tuple[str, ...]] = ()
+    """The attributes that a partitioned file records, and later passes to ``__init__``.
+
+    Files come from strangers: list only plain choices, never a path, a library or an address.
+    """
+    reentrant: ClassVar[bool] = False
+    """A promise that compiled functions can be called from several threads at once, take any
+    array, leave it unchanged, and return new arrays. Without it, calls take turns and arrays are
+    copied both ways."""
+
+    @abstractmethod
+    def supported_ops(self) -> Collection[str]:
+        """Op names, such as "Relu" or "com.microsoft::Gelu"."""
+
+    def why_unsupported(self, node: ir.Node) -> str | None:
+        """The reason not to take a node of a supported op, in words, or None to take it."""
+        return None
+
+    def why_not_at_cut(self, value: ir.Value) -> str | None:
+        """The reason that a value cannot enter or leave a region, or None if it can.
+
+        It is asked only about what is not a numeric tensor of known rank.
+        """
+        if not isinstance(value.type, ir.TensorType):
+            return "a value that is not a tensor" if value.type else "a value of unknown type"
+        return "a string tensor" if value.dtype == ir.DataType.STRING else "a value of unknown rank"
+
+    def why_not_region(self, subgraph: Subgraph) -> str | None:
+        """The reason to refuse a whole region. The nodes at fault are then found by bisection."""
+        return None
+
+    @abstractmethod
+    def compile(self, subgraph: Subgraph) -> Compiled:
+        """A function from arrays to a list of arrays, both in the order of `subgraph.model`."""
+
+    @property
+    def options(self) -> dict[str, str]:
+        return {key: str(getattr(self, key)) for key in self.saved_options}
+
+    def overrides(self, hook: str) -> bool:
+        """Whether this backend has its own form of an optional method."""
+        return getattr(getattr(self, hook), "__func__", None) is not getattr(Backend, hook)

@@ -1,0 +1,120 @@
+"""From a spec to a backend."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+
+from onnxifi_py.backend.contract import Backend
+from onnxifi_py.errors import OnnxifiError, gist, suggest
+
+Spec = Backend | str | os.PathLike[str]
+FALLBACK = "onnxruntime"
+LAST_RESORT = "reference"
+PROFILE = "profile"
+
+
+@cache
+def installed() -> dict[str, EntryPoint]:
+    points = entry_points(group="onnxifi_py.backends")
+    return {point.name: point for point in sorted(points, key=lambda point: point.name)}
+
+
+def load_backend(spec: Spec) -> Backend:
+    """The backend for `name`, `name:key=value,...`, a profile's path or `package.module:Class`."""
+    if isinstance(spec, Backend):
+        spec.name = spec.name or type(spec).__name__.lower()
+        return spec
+    if not isinstance(spec, str | os.PathLike):
+        raise OnnxifiError(f"A backend must be a Backend instance or a spec, not {spec!r}.")
+    text = os.fspath(spec).strip()
+    name, _, rest = text.partition(":")
+    if isinstance(spec, str) and name.lower() in installed():
+        return _create(backend_class(name.lower()), name.lower(), _options(name, rest))
+    if not Path(text).is_file() and (match := re.fullmatch(r"([\w.]+):(\w+)(?::(.*))?", text)):
+        return _create(_import(match[1], match[2]), text, _options(text, match[3] or ""))
+    if Path(text).is_file() or ("=" not in text and (Path(text).suffix or os.sep in text)):
+        return _create(backend_class(PROFILE), PROFILE, {"path": text})
+    raise _unknown(name)
+
+
+def load_backends(specs: Spec | Iterable[Spec]) -> list[Backend]:
+    several = isinstance(specs, Iterable) and not isinstance(specs, str)
+    return [load_backend(spec) for spec in (specs if several else [specs])]  # type: ignore[union-attr,list-item]
+
+
+def from_file(name: str, options: Mapping[str, str]) -> Backend:
+    """The backend that a model file names. The file chooses no code and no unlisted option."""
+    cls = backend_class(name)
+    if unknown := sorted(options.keys() - cls.saved_options):
+        raise OnnxifiError(f"A model file may not set option {unknown[0]!r} of backend {name!r}.")
+    return _create(cls, name, options)
+
+
+def backend_class(name: str) -> type[Backend]:
+    if name not in installed():
+        raise _unknown(name)
+    try:
+        cls: type[Backend] = installed()[name].load()
+    except Exception as error:
+        others = ", ".join(other for other in installed() if other not in (name, PROFILE))
+        raise OnnxifiError(
+            f"Backend {name!r} is unavailable: {gist(error)}. "
+            f"Choose another: {others}, or the path of a profile."
+        ) from error
+    return cls
+
+
+def _unknown(name: str) -> OnnxifiError:
+    return OnnxifiError(
+        f"There is no backend {name!r}.{suggest(name, installed())} "
+        f"Installed: {', '.join(installed())}."
+    )
+
+
+def _import(module: str, name: str) -> type[Backend]:
+    sys.path.append(os.getcwd())  # an author's own file, which a console script would not see
+    try:
+        cls: type[Backend] = getattr(importlib.import_module(module), name)
+    except Exception as error:
+        hint = suggest(module, installed())
+        raise OnnxifiError(f"Cannot load backend {module}:{name}: {gist(error)}.{hint}") from error
+    finally:
+        sys.path.pop()
+    return cls
+
+
+def _options(name: str, text: str) -> dict[str, str]:
+    options = {}
+    for item in filter(None, re.split(r",\s*(?=[\w.]+\s*=)", text)):  # values may hold commas
+        key, equals, value = item.partition("=")
+        if not equals:
+            raise OnnxifiError(f"Write the options of backend {name!r} as key=value, not {item!r}.")
+        options[key.strip()] = value.strip()
+    return options
+
+
+def _create(cls: type[Backend], label: str, options: Mapping[str, str]) -> Backend:
+    if not (isinstance(cls, type) and issubclass(cls, Backend)):
+        raise OnnxifiError(f"{label} is not a subclass of onnxifi_py.Backend.")
+    known = inspect.signature(cls).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
+    for key in options:
+        if key not in known and not takes_any:
+            raise OnnxifiError(
+                f"Backend {label!r} has no option {key!r}.{suggest(key, known)} "
+                f"Its options: {', '.join(known) or 'none'}."
+            )
+    try:
+        return load_backend(cls(**options))
+    except OnnxifiError:
+        raise
+    except Exception as error:
+        raise OnnxifiError(f"Backend {label!r} could not start: {gist(error)}.") from error

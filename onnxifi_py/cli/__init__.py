@@ -1,0 +1,1 @@
+"""The `partition` command. Heavy imports wait until a command needs them."""

@@ -1,0 +1,86 @@
+"""The entry point: choose the command, show progress, and turn errors into messages."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import typer
+
+from onnxifi_py import __version__, progress
+from onnxifi_py.cli.backends import backends
+from onnxifi_py.cli.cut import cut
+from onnxifi_py.cli.run import run
+from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.wording import printable
+
+_COMMANDS = {"cut": cut, "run": run, "backends": backends}
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _name, _command in _COMMANDS.items():
+    app.command(_name)(_command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"partition {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Cut an ONNX model into what a backend supports, and run the rest on a fallback.
+
+    \b
+    partition MODEL [-b SPEC] [-o OUT] [--deny OP,OP] [--dry-run] [--strict] [--json]
+
+    That is short for 'partition cut MODEL'; 'partition cut --help' lists all its options.
+    Exit status: 0 done, 1 a check failed, 2 bad input or usage.
+    """
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[None]:
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.live import Live
+    from rich.spinner import Spinner
+    from rich.text import Text
+
+    spinner = Spinner("dots")
+    console = Console(stderr=True, soft_wrap=True)
+    with Live(spinner, console=console, transient=True, redirect_stdout=sys.stdout.isatty()):
+        progress.listener.set(lambda activity: spinner.update(text=Text(activity)))
+        yield
+
+
+def _tell(kind: str, message: object) -> None:
+    print(f"{kind}: {printable(str(message))}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words and words[0] not in (*_COMMANDS, "-h", "--help", "--version"):
+        words.insert(0, "cut")
+    asks_for_text = not words or not {"-h", "--help", "--version"}.isdisjoint(words)
+    try:
+        with warnings.catch_warnings(), contextlib.nullcontext() if asks_for_text else _progress():
+            warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+            app(words, prog_name="partition")
+    except OnnxifiError as error:
+        _tell("error", error)
+        sys.exit(2)

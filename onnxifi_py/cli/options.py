@@ -1,0 +1,41 @@
+"""Arguments that several commands share, and the one way to print a result."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="An .onnx file, or hf://OWNER/REPO/FILE.", show_default=False)
+]
+Backends = Annotated[
+    list[str] | None,
+    Option(
+        "--backend",
+        "-b",
+        metavar="SPEC",
+        help="A backend (name, name:key=value, a profile's path, module:Class). Repeat it in "
+        "order of preference. Default: openvino.",
+    ),
+]
+Deny = Annotated[
+    list[str] | None, Option("--deny", metavar="OP,OP", help="Op types that stay on the fallback.")
+]
+Strict = Annotated[bool, Option("--strict", help="Make a backend's failure an error.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+Inputs = Annotated[
+    Path | None, Option("--inputs", metavar="FILE.npz", help="The inputs. Default: generated.")
+]
+Shapes = Annotated[
+    list[str] | None, Option("--shape", metavar="NAME=1x3x224x224", help="An input's shape.")
+]
+CustomOps = Annotated[
+    list[Path] | None,
+    Option("--custom-ops", metavar="LIBRARY", help="A custom-op library for the fallback."),
+]
+
+
+def print_json(result: dict[str, Any]) -> None:
+    # JSON has no infinity, so that is written as null.
+    print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=1))

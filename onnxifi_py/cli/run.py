@@ -1,0 +1,74 @@
+"""partition run MODEL"""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from onnxifi_py.cli import options
+from onnxifi_py.cli.files import model_path, parse_shapes, read_arrays, write_arrays
+from onnxifi_py.errors import OnnxifiError
+
+
+def run(
+    model: options.Model,
+    backend: options.Backends = None,
+    inputs: options.Inputs = None,
+    shape: options.Shapes = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")
+    ] = None,
+    check: Annotated[
+        bool, Option("--check", help="Compare with the uncut model on onnxruntime.")
+    ] = False,
+    tolerance: Annotated[float, Option(min=0, help="The relative error that --check allows.")] = 1e-4,
+    deny: options.Deny = None,
+    custom_ops: options.CustomOps = None,
+    strict: options.Strict = False,
+    as_json: options.Json = False,
+) -> None:
+    """Run a model once. One that is not partitioned yet, or given -b or --deny, is cut first."""
+    from onnxifi_py.measure.error import error
+    from onnxifi_py.model.read import is_partitioned
+    from onnxifi_py.model.write import check_target
+    from onnxifi_py.partition.transform import transform
+    from onnxifi_py.report.text import partition_report, run_report
+    from onnxifi_py.runtime.feeds import generate
+    from onnxifi_py.runtime.session import Session
+
+    path, shapes = model_path(model), parse_shapes(shape or ())
+    if inputs and shapes:
+        raise OnnxifiError("--shape is for generated inputs. Leave it out, or leave out --inputs.")
+    protected = [path, *filter(None, [inputs])]
+    if output:
+        check_target(output, protected)
+    given = read_arrays(inputs) if inputs else None
+    part = None
+    if backend or deny or not is_partitioned(path):
+        part = transform(path, backend or "openvino", deny=deny or (), strict=strict)
+    session = Session(part or path, strict=strict, custom_ops=custom_ops or ())
+    feed = generate(session.source, shapes) if given is None else given
+    started = time.perf_counter()
+    results = session.run(None, feed)
+    seconds = time.perf_counter() - started
+    rows: list[dict[str, Any]] = [
+        {"name": port.name, "type": port.type, "shape": getattr(result, "shape", None)}
+        for port, result in zip(session.get_outputs(), results, strict=True)
+    ]
+    summary = {"regions": len(session.regions), "seconds": seconds, "outputs": rows}
+    if check:
+        expected = Session(session.source, custom_ops=custom_ops or ()).run(None, feed)
+        for row, result, reference in zip(rows, results, expected, strict=True):
+            row["error"] = error(result, reference)
+        summary |= {"tolerance": tolerance, "ok": all(row["error"] <= tolerance for row in rows)}
+    if output:
+        arrays = {row["name"]: result for row, result in zip(rows, results, strict=True)}
+        write_arrays(output, arrays, [*protected, *session.source.files])
+    if as_json:
+        options.print_json(summary)
+    else:
+        print(f"{partition_report(part, path.name)}\n\n" if part else "", end="")
+        print(run_report(summary, generated=given is None) + (f"\nWrote {output}" if output else ""))
+    if summary.get("ok") is False:
+        raise Exit(1)

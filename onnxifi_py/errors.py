@@ -1,0 +1,37 @@
+"""The one exception and the one warning that users see."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class OnnxifiError(Exception):
+    """Something that the user can put right. The message names the thing and the cause."""
+
+
+class OnnxifiWarning(UserWarning):
+    """Work that was meant for a backend runs on the fallback."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence naming the known word nearest to a misspelt one, or nothing.
+
+    >>> suggest("Sofmax", ["Softmax", "Relu"])
+    " Did you mean 'Softmax'?"
+    """
+    by_case = {word.lower(): word for word in sorted(known)}
+    nearest = difflib.get_close_matches(name.lower()[:100], by_case, n=1)
+    return f" Did you mean {by_case[nearest[0]]!r}?" if nearest else ""
+
+
+def gist(error: BaseException) -> str:
+    """An engine's error as one line of bounded length."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 400 else f"{text[:150]} ... {text[-240:]}"
+
+
+def complain(problem: str, remedy: str, *, strict: bool) -> None:
+    """Report a backend's failure: an error under `strict`, otherwise a warning."""
+    if strict:
+        raise OnnxifiError(f"{problem.rstrip('.')}. Without strict, {remedy}.")
+    warnings.warn(f"{problem.rstrip('.')}; {remedy}.", OnnxifiWarning, stacklevel=2)

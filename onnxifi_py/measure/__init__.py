@@ -1,0 +1,1 @@
+"""Check and time a partitioned model."""

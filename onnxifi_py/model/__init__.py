@@ -1,0 +1,1 @@
+"""Read, normalise, type and write ONNX models."""

@@ -1,0 +1,70 @@
+"""Estimates of work and of bytes, good enough to compare parts of one model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import onnx_ir as ir
+from onnx import TypeProto
+
+from onnxifi_py.model.index import Model, Node
+from onnxifi_py.model.inference import types_at
+from onnxifi_py.model.protos import attributes
+from onnxifi_py.model.types import UNKNOWN, dims, is_static, nominal, numpy_type
+
+_MOVES_ONLY = frozenset(
+    "Cast CastLike Concat ConstantOfShape Dropout Expand Flatten Gather GatherElements GatherND "
+    "Identity If Loop Pad Reshape Scan Shape Size Slice Split Squeeze Tile Transpose "
+    "Unsqueeze".split()
+)
+_WEIGHT_AT = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "QLinearConv": 3}
+_PRODUCTS = frozenset(
+    "MatMul MatMulInteger QLinearMatMul FusedMatMul MatMulNBits MatMulIntegerToFloat "
+    "DynamicQuantizeMatMul".split()
+)
+
+
+class Costs:
+    """Open dimensions get nominal sizes. Each branch and loop body counts once."""
+
+    def __init__(self, types: Mapping[str, TypeProto]) -> None:
+        self._types = types
+
+    @classmethod
+    def of(cls, model: Model) -> Costs:
+        """Costs with nominal input sizes carried through the model, at the price of inference."""
+        shapes = {name: dims(model.types[name]) for name in model.graph.inputs}
+        open_ = {n: nominal(s) for n, s in shapes.items() if s and not is_static(model.types[n])}
+        return cls(types_at(model, open_, ranks_suffice=True))
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return nominal(dims(self._types.get(name, UNKNOWN)) or ())
+
+    def bytes(self, name: str) -> int:
+        dtype = numpy_type(self._types.get(name, UNKNOWN))
+        plain = dtype is not None and dtype != object
+        bits = ir.DataType.from_numpy(dtype).bitwidth if plain and dtype else 32
+        return math.ceil(math.prod(self.shape(name)) * bits / 8)
+
+    def flops(self, node: Node) -> int:
+        """The node's own operations, without those in its bodies."""
+        op = node.op.rpartition(":")[2]
+        if op in _MOVES_ONLY or not node.writes or node.constant:
+            return 0
+        result = math.prod(self.shape(node.writes[0]))
+        shapes = [self.shape(name) for name in node.proto.input] + [()] * 4
+        first = shapes[0] or (1,)
+        if op in _WEIGHT_AT:
+            return 2 * result * math.prod(shapes[_WEIGHT_AT[op]][1:])
+        if op == "ConvTranspose":
+            return 2 * math.prod(first) * math.prod(shapes[1][1:])
+        if op in _PRODUCTS:
+            return 2 * result * first[-1]
+        if op in ("Gemm", "FusedGemm"):
+            return 2 * result * first[0 if attributes(node.proto).get("transA") else -1]
+        if op in ("LSTM", "GRU", "RNN"):
+            return 2 * math.prod(first[:2]) * (math.prod(shapes[1]) + math.prod(shapes[2]))
+        if op.endswith("Attention"):
+            return 4 * result * (shapes[1][-2] if len(shapes[1]) > 1 else 1)
+        return max(result, math.prod(first))

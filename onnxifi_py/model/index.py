@@ -1,0 +1,141 @@
+"""A flat model, indexed: who gives and who reads each value, and what depends on no input.
+
+The protobuf stays the truth, so whatever a file holds is still there when it is saved.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import networkx as nx
+import onnx
+
+from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.model.ops import PURE_DOMAINS, is_random, op_name
+from onnxifi_py.model.protos import bodies, refill
+from onnxifi_py.model.weights import Weight, densify
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    proto: onnx.NodeProto
+    graph: Graph
+    name: str
+    op: str
+    reads: tuple[str, ...]  # its inputs and what its bodies read from outside, each once
+    writes: tuple[str, ...]
+    bodies: dict[str, Graph]
+    index: int = 0  # its place in an order in which the whole model can run
+    constant: bool = False  # weight-only: its results are the same in every run
+
+    def walk(self) -> Iterator[Node]:
+        """This node, and those in its bodies at any depth."""
+        yield self
+        for body in self.bodies.values():
+            for node in body.nodes:
+                yield from node.walk()
+
+
+@dataclass(eq=False, repr=False)
+class Graph:
+    proto: onnx.GraphProto
+    inputs: list[str]
+    outputs: list[str]
+    nodes: list[Node] = field(default_factory=list)
+    readers: defaultdict[str, list[Node]] = field(default_factory=lambda: defaultdict(list))
+    captures: tuple[str, ...] = ()  # what it reads from enclosing graphs
+
+    @property
+    def live(self) -> list[Node]:
+        return [node for node in self.nodes if not node.constant]
+
+
+class Model:
+    """`proto` has names that are unique at all depths, and placeholders for `weights`."""
+
+    def __init__(
+        self, proto: onnx.ModelProto, weights: dict[str, Weight], files: Iterable[Path] = ()
+    ) -> None:
+        self.proto = proto
+        self.weights = weights
+        self.files = list(files)  # what it was read from, the model's own file first
+        self.opsets = {opset.domain: opset.version for opset in proto.opset_import}
+        self.initializers: dict[str, onnx.TensorProto] = {}
+        self.types: dict[str, onnx.TypeProto] = {}  # filled by `inference`
+        self.refined = False
+        self.graph = self._index(proto.graph)
+        self.nodes = {inner.name: inner for node in self.graph.nodes for inner in node.walk()}
+        self.producer = {name: node for node in self.nodes.values() for name in node.writes}
+        self.constants = self.initializers.keys() - self.graph.inputs
+        for index, node in enumerate(self.nodes.values()):
+            node.index = index
+            if self.constants.issuperset(node.reads) and all(map(_is_pure, node.walk())):
+                node.constant = True
+                self.constants.update(node.writes)
+
+    @property
+    def required_inputs(self) -> list[str]:
+        return [name for name in self.graph.inputs if name not in self.initializers]
+
+    def _index(self, proto: onnx.GraphProto) -> Graph:
+        graph = Graph(proto, [v.name for v in proto.input], [v.name for v in proto.output])
+        tensors = {t.name: t for t in (*proto.initializer, *map(densify, proto.sparse_initializer))}
+        self.initializers |= tensors
+        defined = {*graph.inputs, *tensors}
+        ordered = True
+        for source in proto.node:
+            inner = {name: self._index(body) for name, body in bodies(source)}
+            reads = dict.fromkeys(source.input)
+            for body in inner.values():
+                reads.update(dict.fromkeys(body.captures))
+            reads.pop("", None)
+            writes = tuple(filter(None, source.output))
+            node = Node(source, graph, source.name, op_name(source), tuple(reads), writes, inner)
+            for name in reads:
+                graph.readers[name].append(node)
+            ordered = ordered and graph.readers.keys().isdisjoint(writes)
+            defined.update(writes)
+            graph.nodes.append(node)
+        if not ordered:
+            refill(proto.node, (node.proto for node in _sorted(graph)))
+            return self._index(proto)
+        wanted = dict.fromkeys((*graph.readers, *graph.outputs))
+        graph.captures = tuple(name for name in wanted if name not in defined)
+        return graph
+
+    def weight_chain(self, names: Iterable[str], through: set[Node] | None = None) -> list[Node]:
+        """The weight-only nodes that give these values, in order, going back only `through`."""
+        found: set[Node] = set()
+        pending = list(names)
+        while pending:
+            node = self.producer.get(pending.pop())
+            if node and node.constant and node not in found:  # noqa: SIM102
+                if through is None or node in through:
+                    found.add(node)
+                    pending += node.reads
+        return in_order(found)
+
+
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(nodes, key=lambda node: node.index)
+
+
+def _is_pure(node: Node) -> bool:
+    return node.proto.domain in PURE_DOMAINS and not is_random(node.proto)
+
+
+def _sorted(graph: Graph) -> list[Node]:
+    place = {node: index for index, node in enumerate(graph.nodes)}
+    dag: nx.DiGraph[Node] = nx.DiGraph()
+    dag.add_nodes_from(graph.nodes)
+    for node in graph.nodes:
+        dag.add_edges_from((node, r) for name in node.writes for r in graph.readers.get(name, ()))
+    try:
+        return list(nx.lexicographical_topological_sort(dag, key=place.__getitem__))
+    except nx.NetworkXUnfeasible:
+        names = [edge[0].name for edge in nx.find_cycle(dag)]
+        loop = " -> ".join(map(repr, [*names[:6], names[0]]))
+        raise OnnxifiError(f"The model is not valid: it has a cycle, {loop}.") from None

@@ -1,0 +1,72 @@
+"""What we know of ops by name."""
+
+from collections.abc import Collection
+from functools import cache
+from typing import Protocol
+
+import onnx
+
+from onnxifi_py.errors import OnnxifiError, suggest
+
+RANDOM = frozenset(
+    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
+    + [f"com.microsoft::{op}" for op in ("BiasDropout", "BitmaskDropout", "Sampling")]
+)
+# Any other domain's ops may keep state, so they are never copied or computed ahead.
+PURE_DOMAINS = frozenset({"", "ai.onnx.ml", "com.microsoft", "trt"})
+QUANTIZE = frozenset(
+    {"QuantizeLinear", "com.microsoft::QuantizeLinear", "trt::TRT_FP8QuantizeLinear"}
+)
+DEQUANTIZE = frozenset(
+    {"DequantizeLinear", "com.microsoft::DequantizeLinear", "trt::TRT_FP8DequantizeLinear"}
+)
+
+
+class _Op(Protocol):
+    @property
+    def domain(self) -> str: ...
+    @property
+    def op_type(self) -> str: ...
+
+
+def op_name(node: _Op) -> str:
+    """The name that backends list: "Relu", or "com.microsoft::Gelu"."""
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+def is_random(node: onnx.NodeProto) -> bool:
+    may_train = node.op_type == "Dropout" and any(node.input[2:])
+    return may_train or op_name(node) in RANDOM
+
+
+@cache
+def standard_ops() -> frozenset[str]:
+    """Every op that the installed onnx defines."""
+    return frozenset(
+        f"{schema.domain}::{schema.name}" if schema.domain else schema.name
+        for schema in onnx.defs.get_all_schemas()
+    )
+
+
+def resolve_op(written: str, also: Collection[str] = ()) -> str:
+    """The op that a person meant, in any letter case: a standard one, or one of `also`.
+
+    A name with a domain that is not ONNX's own is taken as written.
+
+    >>> resolve_op("ai.onnx::matmul"), resolve_op("zipmap")
+    ('MatMul', 'ai.onnx.ml::ZipMap')
+    """
+    domain, _, op = (part.strip() for part in written.rpartition(":"))
+    domain = domain.rstrip(":")
+    name = op if domain.lower() in ("", "ai.onnx") else f"{domain}::{op}"
+    known = standard_ops() | set(also)
+    if name in known:
+        return name
+    spellings = {op.rpartition(":")[2].lower(): op for op in sorted(known)}
+    spellings |= {op.lower(): op for op in sorted(known)}
+    if name.lower() in spellings:
+        return spellings[name.lower()]
+    if "::" in name and op and not name.startswith("ai.onnx"):
+        return name
+    hint = suggest(name, known) or " Write an op from outside the standard as 'domain::Op'."
+    raise OnnxifiError(f"{written[:100]!r} is not an ONNX op.{hint}")

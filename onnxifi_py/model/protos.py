@@ -1,0 +1,62 @@
+"""Small tools for ONNX's protobuf messages."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto
+
+
+def bodies(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
+    """The graphs in a node's attributes, each with the attribute's name."""
+    for attribute in node.attribute:
+        kind = attribute.type
+        if kind == AttributeProto.GRAPH and not attribute.ref_attr_name:
+            yield attribute.name, attribute.g
+        elif kind == AttributeProto.GRAPHS:
+            for index, graph in enumerate(attribute.graphs):
+                yield f"{attribute.name}[{index}]", graph
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """The nodes, and those in their bodies at any depth."""
+    for node in nodes:
+        yield node
+        if node.attribute:
+            for _, body in bodies(node):
+                yield from all_nodes(body.node)
+
+
+def all_graphs(graph: GraphProto) -> list[GraphProto]:
+    inner = (bodies(node) for node in all_nodes(graph.node) if node.attribute)
+    return [graph, *(body for found in inner for _, body in found)]
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    return {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
+
+
+def refill(field: Any, items: Iterable[Any]) -> None:
+    """Replace a repeated field's items, which may come from the field itself."""
+    items = list(items)
+    del field[:]
+    field.extend(items)
+
+
+class Names:
+    """Hands out unique names, keeping the wanted one where it is free."""
+
+    def __init__(self, taken: Iterable[str] = (), *, reserved: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._reserved = set(reserved)  # will be asked for later, so never generated
+        self._counts: Counter[str] = Counter()
+
+    def claim(self, wanted: str, stem: str = "value") -> str:
+        name = wanted
+        while not name or name in self._taken or (name != wanted and name in self._reserved):
+            base = wanted or stem
+            self._counts[base] += 1
+            name = f"{base}_{self._counts[base]}"
+        self._taken.add(name)
+        return name

@@ -1,0 +1,133 @@
+"""Turn whatever the user has into an indexed model. The original is never changed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from onnxifi_py.errors import OnnxifiError, suggest
+from onnxifi_py.model.flatten import OFFLOAD_DOMAIN, Offloaded, flatten
+from onnxifi_py.model.index import Model
+from onnxifi_py.model.inference import infer
+from onnxifi_py.model.protos import all_graphs, refill
+from onnxifi_py.model.weights import Span, detach
+from onnxifi_py.progress import announce
+
+Source = str | os.PathLike[str] | bytes | onnx.ModelProto | onnx.GraphProto | ir.Model
+FORMAT_VERSION = 1  # of partitioned files, stored as the opset version of the offload domain
+
+
+def read(
+    source: Source, keep: Callable[[onnx.FunctionProto], bool] = lambda _: True
+) -> tuple[Model, list[Offloaded]]:
+    """The model with its types, and what its offload nodes held before they were undone."""
+    announce("Reading the model")
+    proto, path = _own_copy(source)
+    for opset in proto.opset_import:
+        if opset.domain == OFFLOAD_DOMAIN and opset.version > FORMAT_VERSION:
+            raise OnnxifiError(
+                f"The model was partitioned in format {opset.version}, and this release reads up "
+                f"to format {FORMAT_VERSION}. Upgrade onnxifi-py."
+            )
+    if proto.ir_version < 4:  # weights had to be listed as inputs, yet could not be overridden
+        for graph in all_graphs(proto.graph):
+            weights = {tensor.name for tensor in graph.initializer}
+            refill(graph.input, (value for value in graph.input if value.name not in weights))
+        proto.ir_version = 4
+    offloaded = flatten(proto, keep)
+    detached = detach(proto, path)
+    if detached:  # protobuf frees cleared fields only with the whole message
+        proto = onnx.ModelProto.FromString(proto.SerializeToString())
+    spans = {w.source.path: None for w in detached.values() if isinstance(w.source, Span)}
+    model = Model(proto, detached, [path, *spans] if path.is_file() else spans)
+    infer(model)
+    return model, offloaded
+
+
+def is_partitioned(path: Path) -> bool:
+    return any(opset.domain == OFFLOAD_DOMAIN for opset in _own_copy(path)[0].opset_import)
+
+
+def _own_copy(source: Source) -> tuple[onnx.ModelProto, Path]:
+    """A ModelProto that we may change, and the path that its external data lies beside."""
+    nowhere = Path("<memory>")
+    if isinstance(source, str | os.PathLike):
+        return _parse(_read_file(Path(source)), str(source)), Path(source).absolute()
+    if isinstance(source, bytes):
+        return _parse(source, "The model"), nowhere
+    proto = onnx.ModelProto()
+    if isinstance(source, onnx.ModelProto):
+        proto.CopyFrom(source)
+    elif isinstance(source, onnx.GraphProto):
+        proto = _wrap(source)
+    elif isinstance(source, ir.Model):
+        proto = ir.to_proto(source)
+        for value in (v for graph in source.graphs() for v in graph.initializers.values()):
+            if isinstance(value.const_value, ir.ExternalTensor):
+                nowhere = Path(value.const_value.base_dir, nowhere.name)
+    else:
+        kinds = "a path, bytes, ModelProto, GraphProto or onnx_ir.Model"
+        raise OnnxifiError(f"A model must be {kinds}, not {type(source).__name__}.")
+    if not proto.graph.output:
+        raise OnnxifiError("The model is empty: its graph has no outputs.")
+    return proto, nowhere
+
+
+def _wrap(graph: onnx.GraphProto) -> onnx.ModelProto:
+    """A bare graph names no opset: take the newest that its nodes' attributes and inputs fit."""
+    domains = sorted({node.domain for inner in all_graphs(graph) for node in inner.node} - {""})
+    newest = onnx.defs.onnx_opset_version()
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = onnx.IR_VERSION
+
+    def fits(version: int) -> bool:
+        context.opset_imports = {"": version}
+        try:
+            for node in graph.node:
+                if not node.domain and not any(item.HasField("g") for item in node.attribute):
+                    onnx.checker.check_node(node, context)
+        except onnx.checker.ValidationError:
+            return False
+        return True
+
+    # Engines trail onnx, so the search starts at an opset that all of them have.
+    version = next(filter(fits, (*range(21, 0, -1), *range(22, newest + 1))), newest)
+    opsets = [onnx.helper.make_opsetid(d, 1 if d else version) for d in ("", *domains)]
+    ir_version = onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True)
+    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=max(ir_version, 4))
+
+
+def _read_file(path: Path) -> bytes:
+    if path.is_dir():
+        inside = next(path.glob("*.onnx"), path / "model.onnx")
+        raise OnnxifiError(f"{path} is a folder. Name the model's file, such as {inside}.")
+    try:
+        if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+            raise OnnxifiError(f"{path} is not an ONNX model: those end at 2 GB, weights aside.")
+        return path.read_bytes()
+    except FileNotFoundError:
+        nearest = suggest(path.name, (other.name for other in path.parent.glob("*.onnx")))
+        raise OnnxifiError(f"{path} does not exist.{nearest}") from None
+    except OSError as error:
+        raise OnnxifiError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _parse(data: bytes, label: str) -> onnx.ModelProto:
+    if not data:
+        raise OnnxifiError(f"{label} is empty. Download or export the model again.")
+    if data.startswith(b"version https://git-lfs"):
+        raise OnnxifiError(f"{label} is a Git LFS pointer, not the model. Run 'git lfs pull'.")
+    try:
+        proto = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        proto = onnx.ModelProto()
+    if proto.graph.output and (proto.opset_import or proto.ir_version < 3):
+        return proto
+    if data[0] == 8:  # the tag of ir_version, which every exporter writes first
+        raise OnnxifiError(f"{label} is truncated or damaged. Download or export it again.")
+    raise OnnxifiError(f"{label} is not an ONNX model. Export the model to ONNX first.")

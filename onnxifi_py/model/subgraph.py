@@ -1,0 +1,147 @@
+"""Some nodes of a model, as a model of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from onnxifi_py.model.index import Model, Node, in_order
+from onnxifi_py.model.inference import port
+from onnxifi_py.model.weights import Weight, attach, take
+
+Fold = Callable[[Sequence[str]], Sequence[np.ndarray]]
+
+
+def reads_of(nodes: Collection[Node]) -> list[str]:
+    """What the nodes read and do not give themselves, in order of first use."""
+    given = {name for node in nodes for name in node.writes}
+    return list({name: None for node in nodes for name in node.reads if name not in given})
+
+
+def outputs_of(nodes: Collection[Node]) -> list[str]:
+    """What the nodes give that the rest of their graph needs; failing that, the last result."""
+    inside, graph = set(nodes), next(iter(nodes)).graph
+    results = set(graph.outputs)
+    written = [name for node in nodes for name in node.writes]
+    needed = [
+        name
+        for name in written
+        if name in results or not inside.issuperset(graph.readers.get(name, ()))
+    ]
+    return needed or written[-1:]
+
+
+def needed_for(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:
+    """The nodes, in their order, less those that no output depends on."""
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.writes):
+            wanted.update(node.reads)
+            kept.append(node)
+    return kept[::-1]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Subgraph:
+    """What a backend compiles.
+
+    `model` is a standalone ONNX model. A backend that should take weights over 2 GB, or take them
+    without a copy, reads `skeleton` and `weights` instead.
+    """
+
+    source: Model
+    members: Sequence[Node]  # weight-only ones included
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    fold: Fold
+    types: Mapping[str, onnx.TypeProto] = field(default_factory=dict)  # in place of the inferred
+    alone: bool = False  # nothing else runs in turn with it, so its threads may wait busily
+
+    @classmethod
+    def of(
+        cls,
+        source: Model,
+        nodes: Sequence[Node],
+        fold: Fold,
+        *,
+        outputs: Sequence[str] | None = None,
+        copies: set[Node] | None = None,
+    ) -> Subgraph:
+        """`copies` are the weight-only nodes that may come along (default: all).
+
+        Results of the others are computed by `fold`, and become initializers.
+        """
+        outputs = outputs_of(nodes) if outputs is None else outputs
+        nodes = needed_for(nodes, outputs)
+        chain = source.weight_chain([*reads_of(nodes), *outputs], copies)
+        members = in_order({*chain, *nodes})
+        inputs = [name for name in reads_of(members) if name not in source.constants]
+        return cls(source, members, inputs, outputs, fold)
+
+    def retyped(self, types: Mapping[str, onnx.TypeProto]) -> Subgraph:
+        return replace(self, types=types)
+
+    @property
+    def model(self) -> onnx.ModelProto:
+        return attach(self.skeleton, self.weights)
+
+    @property
+    def skeleton(self) -> onnx.ModelProto:
+        """`model`, with each large initializer marked as external and holding no data."""
+        return self._parts[0]
+
+    @property
+    def weights(self) -> dict[str, Weight]:
+        """The data that `skeleton` leaves out, by initializer name."""
+        return self._parts[1]
+
+    @cached_property
+    def _parts(self) -> tuple[onnx.ModelProto, dict[str, Weight]]:
+        source = self.source
+        model = onnx.ModelProto(ir_version=source.proto.ir_version, producer_name="onnxifi-py")
+        graph = model.graph
+        graph.name = "piece"
+        graph.input.extend(port(source, name, self.types.get(name)) for name in self.inputs)
+        graph.output.extend(port(source, name, self.types.get(name)) for name in self.outputs)
+        computing = [node for node in self.members if not _is_plain_constant(node)]
+        graph.node.extend(node.proto for node in computing)
+        given = {name for node in computing for name in node.writes}
+        wanted = dict.fromkeys((*reads_of(computing), *self.outputs))
+        constants = [name for name in wanted if name in source.constants and name not in given]
+        weights = self._add_constants(graph, constants)
+        domains = {inner.proto.domain for node in computing for inner in node.walk()}
+        if any(function.domain in domains for function in source.proto.functions):
+            model.functions.extend(source.proto.functions)
+            domains |= source.opsets.keys()
+        for domain in sorted(domains | {""}):
+            model.opset_import.add(domain=domain, version=source.opsets.get(domain, 1))
+        return model, weights
+
+    def _add_constants(self, graph: onnx.GraphProto, names: list[str]) -> dict[str, Weight]:
+        source = self.source
+        weights = {name: source.weights[name] for name in names if name in source.weights}
+        computed = []
+        for name in names:
+            if name in source.initializers:
+                graph.initializer.append(source.initializers[name])
+            elif _is_plain_constant(node := source.producer[name]):
+                graph.initializer.append(node.proto.attribute[0].t)
+                graph.initializer[-1].name = name
+            else:
+                computed.append(name)
+        for name, array in zip(computed, self.fold(computed) if computed else (), strict=True):
+            tensor = numpy_helper.from_array(array, name)
+            if weight := take(tensor, Path()):
+                weights[name] = weight
+            graph.initializer.append(tensor)
+        return weights
+
+
+def _is_plain_constant(node: Node) -> bool:
+    return node.op == "Constant" and [item.name for item in node.proto.attribute] == ["value"]

@@ -1,0 +1,219 @@
+"""Large tensors, kept out of the graph: in memory, or left in their files until needed."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import TensorProto, numpy_helper
+
+from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.model.protos import all_graphs, all_nodes, refill
+
+SMALL = 1024  # bytes; smaller tensors stay in the graph, where shape inference can read them
+_CHUNK = 16 << 20
+_Stamp = tuple[int, int, int]
+_mapped: weakref.WeakValueDictionary[_Stamp, mmap.mmap] = weakref.WeakValueDictionary()
+
+
+def _stamp(status: os.stat_result) -> _Stamp:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True)
+class Span:
+    """Bytes in a file, which must still be the file that the model was read with."""
+
+    path: Path
+    stamp: _Stamp
+    offset: int
+    length: int
+
+    def _open(self) -> Any:
+        if not self.path.is_file() or _stamp(self.path.stat()) != self.stamp:
+            raise OnnxifiError(f"{self.path} changed after its model was read. Read it again.")
+        return self.path.open("rb")
+
+    def load(self) -> bytes | memoryview:
+        # A mapping holds a descriptor, and some models have a file for each of 1,000s of tensors.
+        if self.stamp[1] < _CHUNK:
+            return b"".join(self.chunks())
+        if (mapping := _mapped.get(self.stamp)) is None:
+            with self._open() as file:
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            _mapped[self.stamp] = mapping
+        return memoryview(mapping)[self.offset : self.offset + self.length]
+
+    def chunks(self) -> Iterator[bytes]:
+        with self._open() as file:
+            file.seek(self.offset)
+            for start in range(0, self.length, _CHUNK):
+                yield file.read(min(_CHUNK, self.length - start))
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A large constant tensor."""
+
+    dtype: ir.DataType
+    shape: tuple[int, ...]
+    source: bytes | Span
+
+    @property
+    def nbytes(self) -> int:
+        return self.source.length if isinstance(self.source, Span) else len(self.source)
+
+    def raw(self) -> np.ndarray:
+        """Its bytes as ONNX lays them out, read-only, mapped from disk where they lie there."""
+        data = self.source.load() if isinstance(self.source, Span) else self.source
+        return np.frombuffer(data, np.uint8)
+
+    def numpy(self) -> np.ndarray:
+        if self.dtype.bitwidth < 8:
+            packed = TensorProto(data_type=self.dtype, dims=self.shape, raw_data=bytes(self.raw()))
+            return numpy_helper.to_array(packed)
+        return self.raw().view(self.dtype.numpy()).reshape(self.shape)
+
+    def chunks(self) -> Iterator[bytes]:
+        return self.source.chunks() if isinstance(self.source, Span) else iter([self.source])
+
+
+def _size(tensor: TensorProto) -> int:
+    if tensor.data_type == TensorProto.STRING:
+        return 0
+    try:
+        return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth / 8)
+    except (ValueError, TypeError):
+        problem = f"tensor {tensor.name!r} has the unknown element type {tensor.data_type}"
+        raise OnnxifiError(f"{problem}. The file is damaged, or needs a newer onnx.") from None
+
+
+def _locate(tensor: TensorProto, model_path: Path) -> Span:
+    """Where a tensor's external data lies. It may not lie outside the model's folder."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    where = f"The data of tensor {tensor.name!r} is in {location!r}, which"
+    path = (model_path.parent / location.replace("\0", "")).resolve()
+    # A download cache links both files into one folder of blobs.
+    homes = (model_path.parent.resolve(), model_path.resolve().parent)
+    climbs = os.path.isabs(location) or ".." in Path(os.path.normpath(location)).parts
+    if climbs or not any(path.is_relative_to(home) for home in homes):
+        raise OnnxifiError(f"{where} is outside the model's folder. Move it beside the model.")
+    if not path.is_file():
+        raise OnnxifiError(f"{where} is missing from {homes[0]}. Copy it beside the model.")
+    offset, length, status = entries.get("offset", "0"), _size(tensor), path.stat()
+    if not offset.isdecimal() or not 0 <= length <= status.st_size - int(offset):
+        raise OnnxifiError(f"{where} is too short for it. Download or export the model again.")
+    return Span(path, _stamp(status), int(offset), length)
+
+
+def _clear_data(tensor: TensorProto) -> None:
+    for field, _ in tensor.ListFields() if not tensor.HasField("raw_data") else ():
+        if field.name.endswith("_data"):
+            tensor.ClearField(field.name)
+    tensor.ClearField("raw_data")
+    tensor.ClearField("data_location")
+
+
+def take(tensor: TensorProto, model_path: Path, *, leave: bool = False) -> Weight | None:
+    """Move a large tensor's data out, leaving a placeholder. Any other is made self-contained."""
+    external, size = tensor.data_location == TensorProto.EXTERNAL, _size(tensor)
+    source: bytes | Span
+    if leave or size <= SMALL:
+        if external:
+            data = bytes(_locate(tensor, model_path).load())
+            _clear_data(tensor)
+            tensor.raw_data = data
+        return None
+    if external:
+        source = _locate(tensor, model_path)
+    else:
+        try:
+            source = tensor.raw_data or ir.serde.TensorProtoTensor(tensor).tobytes()
+        except ValueError:
+            source = b""
+        if len(source) != size:
+            problem = f"Tensor {tensor.name!r} holds {len(source)} bytes, but its shape needs {size}"
+            raise OnnxifiError(f"{problem}. Download or export the model again.")
+    _clear_data(tensor)
+    tensor.data_location = TensorProto.EXTERNAL
+    return Weight(ir.DataType(tensor.data_type), tuple(tensor.dims), source)
+
+
+def densify(sparse: onnx.SparseTensorProto) -> TensorProto:
+    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    dense = np.full(tuple(sparse.dims), "" if values.dtype == object else 0, values.dtype)
+    if indices.ndim == 1:
+        dense.flat[indices] = values
+    else:
+        dense[tuple(indices.T)] = values
+    return numpy_helper.from_array(dense, sparse.values.name)
+
+
+def detach(model: onnx.ModelProto, model_path: Path) -> dict[str, Weight]:
+    """Make each large initializer and Constant, at any depth, a placeholder in the main graph.
+
+    Names must be unique across the whole model. Afterwards no tensor refers to a file.
+    """
+    weights: dict[str, Weight] = {}
+    hoisted: list[TensorProto] = []
+    graphs = all_graphs(model.graph)
+    for graph in reversed(graphs):  # inner graphs first, since refilling copies the nodes
+        outputs = {value.name for value in graph.output}
+        for tensor in graph.initializer:
+            nested = graph is not graphs[0]
+            if weight := take(tensor, model_path, leave=nested and tensor.name in outputs):
+                weights[tensor.name] = weight
+                hoisted += [tensor] * nested
+        for node in graph.node:
+            if node.op_type == "Constant" and node.output and node.output[0] not in outputs:
+                for item in node.attribute:
+                    if item.name == "value" and (weight := take(item.t, model_path)):
+                        item.t.name = node.output[0]
+                        weights[item.t.name] = weight
+                        hoisted.append(item.t)
+        if hoisted and graph is not graphs[0]:
+            refill(graph.initializer, (t for t in graph.initializer if t.name not in weights))
+        if hoisted:
+            refill(graph.node, (n for n in graph.node if not any(o in weights for o in n.output)))
+    model.graph.initializer.extend(hoisted)
+    for tensor in _other_tensors(model):
+        take(tensor, model_path, leave=True)
+    return weights
+
+
+def _other_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    """Every tensor that is not a plain initializer of the main graph or its bodies."""
+    sparse = list(model.graph.sparse_initializer)
+    training = [g for info in model.training_info for g in (info.initialization, info.algorithm)]
+    items = [item for function in model.functions for item in function.attribute_proto]
+    for holder in (model.graph, *model.functions, *training):
+        items += [item for node in all_nodes(holder.node) for item in node.attribute]
+    for graph in (*training, *(item.g for item in items if item.HasField("g"))):
+        yield from graph.initializer
+        sparse += graph.sparse_initializer
+    for item in items:
+        yield from (item.t,) if item.HasField("t") else item.tensors
+        sparse += (item.sparse_tensor,) if item.HasField("sparse_tensor") else item.sparse_tensors
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)
+
+
+def attach(skeleton: onnx.ModelProto, weights: Mapping[str, Weight]) -> onnx.ModelProto:
+    """A copy of the model with its weights inside."""
+    model = onnx.ModelProto()
+    model.CopyFrom(skeleton)
+    for tensor in model.graph.initializer:
+        if weight := weights.get(tensor.name):
+            _clear_data(tensor)
+            tensor.raw_data = b"".join(weight.chunks())
+    return model

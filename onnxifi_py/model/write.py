@@ -1,0 +1,118 @@
+"""Save files so that a kill or a full disk leaves the earlier ones whole."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import hashlib
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+
+from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.model.weights import Span, Weight, attach
+
+_ALIGNMENT = 4096  # lets engines map each tensor straight from the file
+
+
+def check_target(path: Path, protected: Iterable[Path]) -> None:
+    """Refuse a path that cannot be written, or that is one of the input files."""
+    if path.is_dir():
+        raise OnnxifiError(f"{path} is a folder. Name the file to write.")
+    if not path.absolute().parent.is_dir():
+        raise OnnxifiError(f"{path} cannot be written: the folder {path.parent} does not exist.")
+    if path.exists() and not path.is_file():
+        raise OnnxifiError(f"{path} is not a regular file. Choose another name.")
+    if _is_among(path, protected):
+        raise OnnxifiError(f"{path} is an input, and is never overwritten. Choose another name.")
+
+
+def _is_among(path: Path, others: Iterable[Path]) -> bool:
+    return path.exists() and any(other.exists() and path.samefile(other) for other in others)
+
+
+@contextlib.contextmanager
+def _draft(path: Path) -> Iterator[tuple[BinaryIO, Path]]:
+    """A new file beside `path`, removed afterwards unless it was renamed."""
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            yield file, draft
+    except OSError as error:
+        raise OnnxifiError(f"{path} cannot be written: {error.strerror}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _commit(file: BinaryIO, draft: Path, path: Path) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+    file.close()
+    os.replace(draft, path)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, protected: Iterable[Path] = ()) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is complete."""
+    check_target(path, protected)
+    with _draft(path) as (file, draft):
+        yield file
+        _commit(file, draft, path)
+
+
+def write_model(
+    skeleton: onnx.ModelProto, weights: Mapping[str, Weight], path: Path, protected: list[Path]
+) -> None:
+    """Write one file, or two if the weights came from external data or do not fit in one.
+
+    The data file is named for its contents. It therefore never replaces the data of the earlier
+    model at `path`, which stays usable until the new model takes its place in one rename.
+    """
+    check_target(path, protected)
+    earlier = set(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 12}.data"))
+    size = skeleton.ByteSize() + sum(weight.nbytes + 16 for weight in weights.values())
+    data = None
+    if size > onnx.checker.MAXIMUM_PROTOBUF or any(
+        isinstance(weight.source, Span) for weight in weights.values()
+    ):
+        model = attach(skeleton, {})
+        data = _write_data(model, weights, path, protected)
+    else:
+        model = attach(skeleton, weights)
+    try:
+        with replacing(path) as file:
+            file.write(model.SerializeToString(deterministic=True))
+    except BaseException:
+        if data and data not in earlier:
+            data.unlink()
+        raise
+    for stale in earlier - {data}:
+        if not _is_among(stale, protected):
+            stale.unlink(missing_ok=True)
+
+
+def _write_data(
+    model: onnx.ModelProto, weights: Mapping[str, Weight], path: Path, protected: list[Path]
+) -> Path:
+    digest = hashlib.sha256()
+    tensors = [tensor for tensor in model.graph.initializer if tensor.name in weights]
+    with _draft(path) as (file, draft):
+        for tensor in tensors:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            tensor.external_data.add(key="offset", value=str(file.tell()))
+            tensor.external_data.add(key="length", value=str(weights[tensor.name].nbytes))
+            digest.update(b"%d:" % file.tell())
+            for chunk in weights[tensor.name].chunks():
+                digest.update(chunk)
+                file.write(chunk)
+        data = path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data")
+        if not _is_among(data, protected):
+            _commit(file, draft, data)
+    for tensor in tensors:
+        tensor.external_data.add(key="location", value=data.name)
+    return data

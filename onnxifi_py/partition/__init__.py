@@ -1,0 +1,1 @@
+"""Ask the backends, cut the graph, and wrap the regions as offload nodes."""

@@ -1,0 +1,138 @@
+"""Regions as offload nodes in a plain ONNX file, and back again."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import onnx
+
+from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.model.edit import fresh_names
+from onnxifi_py.model.flatten import OFFLOAD_DOMAIN, Offloaded
+from onnxifi_py.model.index import Graph, Model, Node, in_order
+from onnxifi_py.model.inference import port
+from onnxifi_py.model.protos import all_nodes, bodies, refill
+from onnxifi_py.model.read import FORMAT_VERSION
+from onnxifi_py.model.subgraph import reads_of
+from onnxifi_py.model.types import UNKNOWN, is_known
+from onnxifi_py.partition.cutter import Cutter
+from onnxifi_py.partition.region import Region
+
+_BACKEND, _OPTIONS = "onnxifi.backend", "onnxifi.options"
+_NODE_METADATA_IR_VERSION = 10
+
+
+def wrap(
+    model: Model, regions: Sequence[Region], cutter: Callable[[Graph], Cutter]
+) -> onnx.ModelProto:
+    """The model, less its weights' data, with a call to a local function for each region."""
+    result = onnx.ModelProto()
+    result.CopyFrom(model.proto)
+    if regions:
+        result.ir_version = max(result.ir_version, _NODE_METADATA_IR_VERSION)
+        result.opset_import.add(domain=OFFLOAD_DOMAIN, version=FORMAT_VERSION)
+        _Wrapper(model, regions, cutter, result).fill(result.graph, model.graph)
+    return result
+
+
+class _Wrapper:
+    def __init__(
+        self,
+        model: Model,
+        regions: Sequence[Region],
+        cutter: Callable[[Graph], Cutter],
+        result: onnx.ModelProto,
+    ) -> None:
+        self._model, self._cutter = model, cutter
+        self._regions: defaultdict[Graph, list[Region]] = defaultdict(list)
+        self._calls: dict[Node, onnx.NodeProto] = {}
+        names = fresh_names(model)
+        for number, region in enumerate(regions):
+            function = result.functions.add(domain=OFFLOAD_DOMAIN, name=f"region_{number}")
+            _define(function, region)
+            call = onnx.helper.make_node(
+                function.name,
+                function.input,
+                function.output,
+                name=names.claim(function.name),
+                domain=OFFLOAD_DOMAIN,
+            )
+            call.metadata_props.add(key=_BACKEND, value=region.backend)
+            if region.options:
+                options = json.dumps(dict(region.options), sort_keys=True)
+                call.metadata_props.add(key=_OPTIONS, value=options)
+            self._regions[region.members[0].graph].append(region)
+            self._calls[region.members[0]] = call
+
+    def fill(self, target: onnx.GraphProto, graph: Graph) -> set[str]:
+        """Rewrite a copy of the graph, and return the names that it then reads."""
+        groups = self._cutter(graph).in_running_order(r.members for r in self._regions[graph])
+        wanted = set(graph.outputs)
+        nodes = []
+        declared = {value.name: value for value in graph.proto.value_info}
+        for head, *_ in groups:
+            if call := self._calls.get(head):
+                nodes.append(call)
+                wanted.update(call.input)
+                declared |= {name: port(self._model, name) for name in call.output}
+            elif head.bodies:
+                nodes.append(onnx.NodeProto.FromString(head.proto.SerializeToString()))
+                wanted.update(head.proto.input)
+                for name, body in bodies(nodes[-1]):
+                    wanted |= self.fill(body, head.bodies[name])
+            else:
+                nodes.append(head.proto)
+                wanted.update(head.reads)
+        for node in reversed(graph.nodes):
+            if node.constant and not wanted.isdisjoint(node.writes):
+                wanted.update(node.reads)
+        chain = [n.proto for n in graph.nodes if n.constant and not wanted.isdisjoint(n.writes)]
+        refill(target.node, [*chain, *nodes])
+        present = {name for node in target.node for name in node.output} - set(graph.outputs)
+        present |= self._model.initializers.keys() & declared.keys()
+        refill(target.value_info, (v for n, v in declared.items() if n in present and is_known(v.type)))
+        return wanted
+
+
+def _define(function: onnx.FunctionProto, region: Region) -> None:
+    model = region.source
+    nodes = in_order([*model.weight_chain(reads_of(region.members), region.copies), *region.members])
+    function.input.extend(reads_of(nodes))
+    function.output.extend(region.outputs)
+    function.node.extend(node.proto for node in nodes)
+    domains = {""}
+    for node in all_nodes(function.node):
+        if node.domain:
+            domains.add(node.domain)
+        # onnxruntime dies on these in a function unless the default is spelt out.
+        if node.op_type in ("LayerNormalization", "SimplifiedLayerNormalization") and not (
+            node.domain or any(item.name == "stash_type" for item in node.attribute)
+        ):
+            node.attribute.append(onnx.helper.make_attribute("stash_type", 1))
+    for domain in sorted(domains):
+        function.opset_import.add(domain=domain, version=model.opsets.get(domain, 1))
+    # Inference cannot find these types again when the function is inlined.
+    foreign = (name for node in nodes if "::" in node.op for name in node.writes)
+    function.value_info.extend(
+        port(model, name) for name in foreign if is_known(model.types.get(name, UNKNOWN))
+    )
+
+
+def unwrap(model: Model, offloaded: Sequence[Offloaded]) -> list[Region]:
+    """The regions that a file's offload nodes stood for."""
+    regions = []
+    placed: set[Node] = set()
+    for number, entry in enumerate(offloaded):
+        try:
+            backend = entry.metadata[_BACKEND]
+            options = {str(k): str(v) for k, v in json.loads(entry.metadata.get(_OPTIONS, "{}")).items()}
+        except (KeyError, ValueError, AttributeError, RecursionError):
+            problem = f"Offload node {number} does not say which backend runs it"
+            raise OnnxifiError(f"{problem}. Partition the model again.") from None
+        nodes = {model.nodes[name] for name in entry.nodes if name in model.nodes}
+        if members := in_order(node for node in nodes - placed if not node.constant):
+            placed.update(members)
+            regions.append(Region(backend, options, model, members, nodes.difference(members)))
+    return regions

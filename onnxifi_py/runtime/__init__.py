@@ -1,0 +1,1 @@
+"""Compile the pieces and run them in order."""

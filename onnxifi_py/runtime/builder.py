@@ -1,0 +1,125 @@
+"""Compile a model's regions, contain the ones that fail, and schedule all the pieces."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import networkx as nx
+
+from onnxifi_py.backend.contract import Backend
+from onnxifi_py.errors import OnnxifiError, complain, gist
+from onnxifi_py.model.index import Graph, Node
+from onnxifi_py.model.subgraph import Subgraph, outputs_of
+from onnxifi_py.partition.bisection import culprits
+from onnxifi_py.partition.cutter import Cutter, Group, Tie
+from onnxifi_py.partition.engines import Engines, why_not_compiled
+from onnxifi_py.partition.placement import can_cut_inside
+from onnxifi_py.partition.region import Region
+from onnxifi_py.progress import announce
+from onnxifi_py.runtime.control import control_flow
+from onnxifi_py.runtime.fallback import FallbackPiece, needed_steps
+from onnxifi_py.runtime.offloaded import OffloadedPiece
+from onnxifi_py.runtime.program import Program, Step
+
+BackendOf = Callable[[Region], Backend]
+
+
+class Builder:
+    def __init__(self, engines: Engines, strict: bool) -> None:
+        self.pieces: list[OffloadedPiece] = []
+        self._engines = engines
+        self._model = engines.model
+        self._strict = strict
+        self._by_graph: defaultdict[Graph, dict[Node, OffloadedPiece]] = defaultdict(dict)
+
+    def build(self, regions: Sequence[tuple[Region, Backend]]) -> Program:
+        moved: defaultdict[str, dict[Node, str]] = defaultdict(dict)
+        graph = self._model.graph
+        alone = len(regions) == 1 and len(regions[0][0].members) == len(graph.live)
+        for number, (region, backend) in enumerate(regions, 1):
+            announce(f"Compiling region {number}/{len(regions)} for {region.backend}")
+            pending = [region]
+            while pending:
+                pending += reversed(self._compile(pending.pop(), backend, moved, alone))
+        for name, nodes in moved.items():
+            if nodes:
+                complain(_summary(name, nodes), "the fallback runs that", strict=False)
+        announce("Compiling the fallback")
+        try:
+            return self._program(graph, [], alone=not self.pieces)
+        except nx.NetworkXUnfeasible:
+            problem = "The model's offload nodes depend on each other in a cycle"
+            raise OnnxifiError(f"{problem}. Partition the model again.") from None
+
+    def _compile(
+        self, region: Region, backend: Backend, moved: defaultdict[str, dict[Node, str]], alone: bool
+    ) -> list[Region]:
+        """Compile the region, or else return what is left of it without the nodes at fault."""
+        engines, fold = self._engines, self._engines.fold
+        try:
+            subgraph = replace(region.subgraph(fold), alone=alone)
+            piece = OffloadedPiece(region, backend, subgraph, engines, self._strict)
+        except Exception as error:
+            reason = gist(error)
+        else:
+            self.pieces.append(piece)
+            self._by_graph[region.members[0].graph][region.members[0]] = piece
+            return []
+
+        def fails(nodes: Sequence[Node]) -> str | None:
+            return why_not_compiled(backend, region.with_members(nodes).subgraph(fold))
+
+        at_fault = culprits(region.members, fails) or dict.fromkeys(region.members, reason)
+        if self._strict:
+            complain(_summary(region.backend, at_fault), "the fallback runs that", strict=True)
+        moved[region.backend] |= at_fault
+        cutter = Cutter(self._model, region.members)
+        ties = cutter.ties(backend, lambda _: None)
+        groups, _ = cutter.regions(set(region.members) - at_fault.keys(), ties)
+        return [region.with_members(group) for group in groups]
+
+    def _holds_region(self, node: Node) -> bool:
+        return bool(node.bodies) and any(inner.graph in self._by_graph for inner in [*node.walk()][1:])
+
+    def _program(self, graph: Graph, outer: Sequence[str], *, alone: bool = False) -> Program:
+        model, pieces = self._model, self._by_graph.get(graph, {})
+        cutter = Cutter(model, graph.live)
+        taken = [piece.region.members for piece in pieces.values()]
+        rest = set(cutter.nodes).difference(*taken)
+        control = {n for n in rest if self._holds_region(n) and can_cut_inside(n, model)}
+        rest -= control
+        units = ([node for node in unit if not node.constant] for unit in cutter.units)
+        ties = [Tie(unit, "") for unit in units if rest.issuperset(unit)]
+        groups, _ = cutter.regions(rest, ties, taken)
+
+        def step(group: Group, outputs: Sequence[str]) -> Step:
+            if group and group[0] in control:
+                return self._control_step(group[0])
+            if group and (piece := pieces.get(group[0])):
+                return Step(piece, piece.subgraph.inputs, piece.subgraph.outputs)
+            subgraph = replace(self._engines.subgraph(group, outputs), alone=alone)
+            return Step(FallbackPiece(self._engines, subgraph), subgraph.inputs, outputs)
+
+        steps = needed_steps(cutter.in_running_order([*taken, *groups]), graph.outputs, step)
+        wanted = dict.fromkeys((*graph.outputs, *(name for s in steps for name in s.inputs)))
+        if constants := [name for name in wanted if name in model.constants]:
+            steps.insert(0, step([], constants))
+        return Program(steps, [*graph.inputs, *outer], graph.outputs)
+
+    def _control_step(self, node: Node) -> Step:
+        captured = (name for body in node.bodies.values() for name in body.captures)
+        outer = [name for name in dict.fromkeys(captured) if name not in self._model.constants]
+        inputs = list(dict.fromkeys((*filter(None, node.proto.input), *outer)))
+        bodies = {name: self._program(body, outer) for name, body in node.bodies.items()}
+        whole = self._engines.subgraph([node], node.writes)
+        piece = FallbackPiece(self._engines, whole, lazy=True)
+        without_trips = Program([Step(piece, whole.inputs, node.writes)], inputs, node.writes)
+        return Step(control_flow(node, inputs, outer, bodies, without_trips), inputs, node.writes)
+
+
+def _summary(backend: str, nodes: dict[Node, str]) -> str:
+    named = ", ".join(f"{node.name!r} ({node.op})" for node in [*nodes][:5])
+    more = f" and {len(nodes) - 5} more" if len(nodes) > 5 else ""
+    return f"Backend {backend!r} accepted {named}{more} but cannot compile that: {next(iter(nodes.values()))}"

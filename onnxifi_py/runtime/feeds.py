@@ -1,0 +1,104 @@
+"""Check, read and generate a model's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxifi_py.errors import OnnxifiError, suggest
+from onnxifi_py.model.index import Model
+from onnxifi_py.model.types import dims, fits, nominal, numpy_type, shape_text, type_text
+
+
+class Feeds:
+    """Turns a user's dict of inputs into the list that the program takes."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._types = {name: model.types[name] for name in model.graph.inputs}
+        self._tensors = {name: (numpy_type(t), dims(t)) for name, t in self._types.items()}
+        self._accepted: dict[str, tuple[int, ...]] = {}  # the last shape that fitted
+        self._defaults: dict[str, np.ndarray] = {}
+
+    def __call__(self, feed: Mapping[str, Any]) -> list[Any]:
+        if not isinstance(feed, Mapping):
+            raise OnnxifiError(f"Inputs must be a dict of names to arrays, not {type(feed).__name__}.")
+        for name in feed:
+            if name not in self._types:
+                raise OnnxifiError(
+                    f"The model has no input {name!r}.{suggest(str(name), self._types)} "
+                    f"Its inputs: {', '.join(self._model.required_inputs)}."
+                )
+        values = []
+        for name, (dtype, _) in self._tensors.items():
+            value = feed.get(name)
+            if not (
+                type(value) is np.ndarray
+                and value.dtype is dtype
+                and value.shape == self._accepted.get(name)
+            ):
+                value = self._default(name) if value is None else self._checked(name, value)
+            values.append(value)
+        return values
+
+    def _default(self, name: str) -> Any:
+        model, type_ = self._model, self._types[name]
+        if name in model.initializers and name not in self._defaults:
+            weight, tensor = model.weights.get(name), model.initializers[name]
+            self._defaults[name] = weight.numpy() if weight else onnx.numpy_helper.to_array(tensor)
+        if name in self._defaults or type_.HasField("optional_type"):
+            return self._defaults.get(name)
+        wanted = f"{type_text(type_)}, {shape_text(dims(type_))}"
+        raise OnnxifiError(f"Input {name!r} is missing. The model takes {wanted}.")
+
+    def _checked(self, name: str, value: Any) -> Any:
+        dtype, shape = self._tensors[name]
+        if dtype is None:
+            return value
+        try:  # like onnxruntime, convert plain lists and nothing else
+            plain = isinstance(value, list | tuple | int | float | str)
+            array = np.asarray(value.numpy() if hasattr(value, "is_tensor") else value, dtype if plain else None)
+        except (ValueError, TypeError, OverflowError, RuntimeError) as error:
+            raise OnnxifiError(f"Input {name!r} is not an array of {dtype}: {error}.") from None
+        if dtype.kind == "O" and array.dtype.kind in "US":
+            array = array.astype(str).astype(object)
+        if array.dtype != dtype:
+            raise OnnxifiError(
+                f"Input {name!r} is {array.dtype}, but the model takes {dtype}. "
+                f"Convert it with .astype('{dtype}')."
+            )
+        if not fits(array.shape, shape):
+            raise OnnxifiError(
+                f"Input {name!r} has shape {shape_text(array.shape)}, "
+                f"but the model takes {shape_text(shape)}."
+            )
+        self._accepted[name] = array.shape
+        return array
+
+
+def generate(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+    """Seeded inputs: normal floats, and integers of 1, which suit ids, masks and lengths alike.
+
+    A size given for a named dimension holds for every input that has that dimension.
+    """
+    declared = {name: dims(model.types[name]) for name in model.required_inputs}
+    named = {
+        dim: size
+        for name, shape in shapes.items()
+        for dim, size in zip(declared.get(name) or (), shape, strict=False)
+        if isinstance(dim, str)
+    }
+    random, feed = np.random.default_rng(0), {}
+    for name, shape in {**declared, **shapes}.items():
+        dtype = numpy_type(model.types[name]) if name in declared else np.dtype(np.float32)
+        if dtype is None or shape is None:
+            raise OnnxifiError(f"Input {name!r} cannot be generated. Give it with --inputs.")
+        size = nominal(tuple(named.get(dim, dim) if isinstance(dim, str) else dim for dim in shape))
+        if "float" in dtype.name:
+            feed[name] = np.asarray(random.standard_normal(size, np.float32)).astype(dtype)
+        else:
+            feed[name] = np.full(size, "a" if dtype.kind == "O" else 1, dtype)
+    return feed

@@ -1,0 +1,171 @@
+"""A stand-in for onnxruntime.InferenceSession that runs offload nodes on their backends."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from onnxifi_py.backend.contract import Backend
+from onnxifi_py.backend.discovery import Spec, from_file, load_backends
+from onnxifi_py.collector import paused_collector
+from onnxifi_py.errors import OnnxifiError, complain, suggest
+from onnxifi_py.model.index import Model
+from onnxifi_py.model.inference import port
+from onnxifi_py.model.read import Source, read
+from onnxifi_py.model.types import dims, is_known, type_text
+from onnxifi_py.partition.engines import Engines
+from onnxifi_py.partition.offload import unwrap
+from onnxifi_py.partition.region import Region
+from onnxifi_py.partition.result import Partition
+from onnxifi_py.runtime.builder import Builder
+from onnxifi_py.runtime.fallback import Simulator
+from onnxifi_py.runtime.feeds import Feeds
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class Session:
+    """Runs a model, partitioned or not. `run` is safe from several threads.
+
+    Args:
+        model: A Partition, a path, a ModelProto or its bytes.
+        backends: Backends to use for the regions that name them, before the installed ones.
+        strict: Make a backend's failure an error, instead of a warning and a move to the fallback.
+        providers: The fallback's execution providers, as onnxruntime takes them.
+        custom_ops: Paths of custom-op libraries for the fallback.
+    """
+
+    @paused_collector()
+    def __init__(
+        self,
+        model: Partition | Source | Model,
+        *,
+        backends: Spec | Iterable[Spec] = (),
+        strict: bool = False,
+        providers: Sequence[Any] | None = None,
+        custom_ops: Iterable[str | os.PathLike[str]] = (),
+    ) -> None:
+        if isinstance(model, Partition):
+            source, regions, strict = model.source, model.regions, strict or model.strict
+        elif isinstance(model, Model):
+            source, regions = model, []
+        else:
+            source, offloaded = read(model)
+            regions = unwrap(source, offloaded)
+        self.source = source
+        engines = Engines(source, providers=providers, custom_ops=custom_ops)
+        builder = Builder(engines, strict)
+        self._program = builder.build(_assign(regions, load_backends(backends), engines, strict))
+        self._pieces = builder.pieces
+        self._feeds = Feeds(source)
+        self._positions = {name: index for index, name in enumerate(source.graph.outputs)}
+
+    @property
+    def regions(self) -> list[Region]:
+        """What is really offloaded now, after any failure."""
+        return [piece.region for piece in self._pieces if piece.offloaded]
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: object = None,
+    ) -> list[Any]:
+        """The named outputs, or all of them. They belong to the caller. `run_options` is ignored."""
+        if not output_names:
+            return self._program(*self._feeds(input_feed))
+        if isinstance(output_names, str):
+            raise OnnxifiError(f"Give the output names as a list: [{output_names!r}].")
+        for name in output_names:
+            if name not in self._positions:
+                raise OnnxifiError(
+                    f"The model has no output {name!r}.{suggest(str(name), self._positions)} "
+                    f"Its outputs: {', '.join(self._positions)}."
+                )
+        outputs = self._program(*self._feeds(input_feed))
+        return [outputs[self._positions[name]] for name in output_names]
+
+    def get_inputs(self) -> list[NodeArg]:
+        source = self.source
+        return [_arg(source, v) for v in source.proto.graph.input if v.name not in source.initializers]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        source = self.source
+        return [_arg(source, v) for v in source.proto.graph.input if v.name in source.initializers]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [_arg(self.source, value) for value in self.source.proto.graph.output]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        proto = self.source.proto
+        return ModelMetadata(
+            proto.producer_name,
+            proto.graph.name,
+            proto.domain,
+            proto.doc_string,
+            proto.graph.doc_string,
+            proto.model_version if proto.HasField("model_version") else 2**63 - 1,
+            {entry.key: entry.value for entry in proto.metadata_props},
+        )
+
+
+def _arg(model: Model, value: onnx.ValueInfoProto) -> NodeArg:
+    """What the file declares, with the sizes that inference adds."""
+    inferred = port(model, value.name).type
+    shape, found = dims(value.type), dims(inferred)
+    if shape is None:
+        shape = found
+    elif found is not None and len(found) == len(shape):
+        shape = tuple(b if isinstance(b, int) or a is None else a for a, b in zip(shape, found, strict=True))
+    type_ = value.type if is_known(value.type) else inferred
+    return NodeArg(value.name, type_text(type_), list(shape or ()))
+
+
+def _assign(
+    regions: Sequence[Region], given: Sequence[Backend], engines: Engines, strict: bool
+) -> list[tuple[Region, Backend]]:
+    """Each region with its backend. Those whose backend is missing are left out."""
+    loaded: dict[str, Backend | None] = {}
+    assigned = []
+    for region in regions:
+        named = [backend for backend in given if backend.name == region.backend]
+        named.sort(key=lambda backend: backend.options != region.options)
+        own = Simulator(engines) if region.simulated else region.instance
+        backend = named[0] if named else own
+        if backend is None:
+            key = repr((region.backend, region.options))
+            if key not in loaded:
+                loaded[key] = _installed(region, strict)
+            backend = loaded[key]
+        if backend is not None:
+            assigned.append((region, backend))
+    return assigned
+
+
+def _installed(region: Region, strict: bool) -> Backend | None:
+    try:
+        return from_file(region.backend, region.options)
+    except OnnxifiError as error:
+        problem = f"The model's regions for {region.backend!r} cannot be offloaded: {error}"
+    complain(problem, "they run on the fallback", strict=strict)
+    return None
