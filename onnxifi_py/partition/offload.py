@@ -48,6 +48,7 @@ class _Wrapper:
         self._model, self._cutter = model, cutter
         self._regions: defaultdict[Graph, list[Region]] = defaultdict(list)
         self._calls: dict[Node, onnx.NodeProto] = {}
+        self._ports: set[str] = set()
         names = fresh_names(model)
         for number, region in enumerate(regions):
             function = result.functions.add(domain=OFFLOAD_DOMAIN, name=f"region_{number}")
@@ -71,12 +72,11 @@ class _Wrapper:
         groups = self._cutter(graph).in_running_order(r.members for r in self._regions[graph])
         wanted = set(graph.outputs)
         nodes = []
-        declared = {value.name: value for value in graph.proto.value_info}
         for head, *_ in groups:
             if call := self._calls.get(head):
                 nodes.append(call)
                 wanted.update(call.input)
-                declared |= {name: port(self._model, name) for name in call.output}
+                self._ports.update(call.input, call.output)
             elif head.bodies:
                 nodes.append(onnx.NodeProto.FromString(head.proto.SerializeToString()))
                 wanted.update(head.proto.input)
@@ -90,10 +90,17 @@ class _Wrapper:
                 wanted.update(node.reads)
         chain = [n.proto for n in graph.nodes if n.constant and not wanted.isdisjoint(n.writes)]
         refill(target.node, [*chain, *nodes])
-        present = {name for node in target.node for name in node.output} - set(graph.outputs)
-        present |= self._model.initializers.keys() & declared.keys()
-        refill(target.value_info, (v for n, v in declared.items() if n in present and is_known(v.type)))
+        self._declare(target, graph)
         return wanted
+
+    def _declare(self, target: onnx.GraphProto, graph: Graph) -> None:
+        """Keep the declarations of values that are still there, and add those at the cuts."""
+        model, results = self._model, set(graph.outputs)
+        present = {n: None for node in target.node for n in node.output if n not in results}
+        kept = (v for v in graph.proto.value_info if v.name in present or v.name in model.initializers)
+        declared = {value.name: value for value in kept}
+        declared |= {name: port(model, name) for name in present if name in self._ports}
+        refill(target.value_info, (value for value in declared.values() if is_known(value.type)))
 
 
 def _define(function: onnx.FunctionProto, region: Region) -> None:

@@ -11,7 +11,8 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxifi_backends.openvino import rules
-from onnxifi_backends.openvino.convert import convert, guard_indices
+from onnxifi_backends.openvino.convert import convert
+from onnxifi_backends.openvino.repairs import guard_indices, keep_infinities
 from onnxifi_backends.openvino.runner import Runner
 from onnxifi_py import Backend, Compiled, OnnxifiError, OnnxifiWarning, Subgraph, suggest
 
@@ -62,7 +63,7 @@ class OpenVino(Backend):
 
     def why_not_region(self, subgraph: Subgraph) -> str | None:
         try:
-            model, _ = convert(_core(), subgraph, with_weights=False)
+            model = convert(_core(), subgraph, with_weights=False).model
             taken = _core().query_model(model, self.device, self._config)
         except Exception as error:
             return f"OpenVINO refuses it: {_cause(error)}"
@@ -73,12 +74,13 @@ class OpenVino(Backend):
 
     def compile(self, subgraph: Subgraph) -> Compiled:
         try:
-            model, positions = convert(_core(), subgraph, with_weights=True)
-            guarded = guard_indices(model)
-            compiled = _core().compile_model(model, self.device, self._config)
+            converted = convert(_core(), subgraph, with_weights=True)
+            keep_infinities(converted.model)
+            guarded = guard_indices(converted.model)
+            compiled = _core().compile_model(converted.model, self.device, self._config)
         except RuntimeError as error:
             raise RuntimeError(_cause(error)) from error
-        return Runner(compiled, positions, guarded)
+        return Runner(compiled, converted, guarded)
 
 
 def _cause(error: Exception) -> str:

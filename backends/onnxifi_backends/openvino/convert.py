@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import openvino as ov
-import openvino.opset13 as ops
 
 from onnxifi_py import Subgraph
 
@@ -32,11 +31,17 @@ TYPES = {
 }
 
 
-def convert(core: Any, subgraph: Subgraph, *, with_weights: bool) -> tuple[Any, list[int]]:
-    """The model, and for each of its inputs the position among the subgraph's.
+@dataclass(frozen=True)
+class Converted:
+    model: Any
+    positions: list[int]  # of each of its inputs among the subgraph's
+    memory: list[np.ndarray]  # that its constants point into, and do not keep alive
 
-    Weights pass the ONNX reader as inputs, and then become constants that share our memory. That
-    saves two copies, and has no 2 GB limit.
+
+def convert(core: Any, subgraph: Subgraph, *, with_weights: bool) -> Converted:
+    """Weights pass the ONNX reader as inputs, and then become constants that share our memory.
+
+    That saves two copies, and has no 2 GB limit.
     """
     proto = onnx.ModelProto()
     proto.CopyFrom(subgraph.skeleton)
@@ -54,18 +59,19 @@ def convert(core: Any, subgraph: Subgraph, *, with_weights: bool) -> tuple[Any, 
     model = core.read_model(proto.SerializeToString())
     _check_outputs(model, subgraph.skeleton.graph)
     origin = _origins(graph)
-    positions = []
+    positions, memory = [], []
     for parameter in model.get_parameters():
         name = origin[next(name for name in parameter.output(0).get_names() if name in origin)]
         if name not in weights:
             positions.append(list(subgraph.inputs).index(name))
         elif with_weights:
             weight = weights[name]
-            tensor = ov.Tensor(weight.raw(), ov.Shape(weight.shape), TYPES[weight.dtype])
+            memory.append(weight.raw())
+            tensor = ov.Tensor(memory[-1], ov.Shape(weight.shape), TYPES[weight.dtype])
             ov.utils.replace_node(parameter, ov.op.Constant(tensor, shared_memory=True))
             model.remove_parameter(parameter)
     model.validate_nodes_and_infer_types()
-    return model, positions
+    return Converted(model, positions, memory)
 
 
 def _origins(graph: onnx.GraphProto) -> dict[str, str]:
@@ -90,37 +96,3 @@ def _check_outputs(model: Any, graph: onnx.GraphProto) -> None:
             raise RuntimeError(f"it gives {found.get_element_type().get_type_name()} results")
         if tensor.HasField("shape") and not found.get_partial_shape().compatible(ov.PartialShape(sizes)):
             raise RuntimeError("it gives another shape than ONNX defines")
-
-
-def guard_indices(model: Any) -> bool:
-    """Add an output that says whether all computed indices are in range, if there are any.
-
-    ONNX makes a token id past the vocabulary an error. OpenVINO returns zeros, or reads wild.
-    """
-    checks = []
-    for op in model.get_ordered_ops():
-        kind = op.get_type_name()
-        if kind not in ("Gather", "GatherElements", "GatherND"):
-            continue
-        data, indices = op.input_value(0), op.input_value(1)
-        if indices.get_node().get_type_name() == "Constant":
-            continue
-        axes: Any
-        if kind == "GatherND":
-            first, depth = op.get_attributes()["batch_dims"], indices.get_partial_shape()[-1]
-            if depth.is_dynamic:
-                continue
-            axes = np.arange(first, first + depth.get_length())
-        else:
-            axes = op.input_value(2) if kind == "Gather" else np.array(op.get_attributes()["axis"])
-        size = ops.gather(ops.shape_of(data, indices.get_element_type()), axes, 0)
-        in_range = ops.logical_and(ops.less(indices, size), ops.less_equal(ops.negative(size), indices))
-        flat = ops.reshape(in_range, [-1], special_zero=False)
-        # One more element, since a reduction over none is not to be trusted.
-        checks.append(ops.reduce_logical_and(ops.concat([flat, ops.constant([True])], 0), [0]))
-        if kind != "Gather":
-            safe = ops.multiply(indices, ops.convert(in_range, indices.get_element_type()))
-            op.input(1).replace_source_output(safe.output(0))
-    if checks:
-        model.add_results([ops.result(reduce(ops.logical_and, checks))])
-    return bool(checks)

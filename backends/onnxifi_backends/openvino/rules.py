@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxifi_backends.openvino.convert import TYPES
@@ -11,18 +12,20 @@ from onnxifi_backends.openvino.integers import why_inexact
 from onnxifi_py import attribute
 
 # What its ONNX reader converts, less control flow (Session offloads the bodies instead), sequences,
-# and random ops (which would draw other numbers from the same seed).
+# random ops (which would draw other numbers from the same seed), and the ops that it gets wrong
+# whatever their attributes: BitShift, DynamicQuantizeLinear, HammingWindow, NonMaxSuppression (at
+# the threshold) and Unique.
 OPS = frozenset(
     """Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool
     BatchNormalization BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Cast CastLike Ceil
     Celu CenterCropPad Clip Col2Im Compress Concat Constant ConstantOfShape Conv ConvInteger
     ConvTranspose Cos Cosh CumSum DFT DeformConv DepthToSpace DequantizeLinear Div Dropout
-    DynamicQuantizeLinear Einsum Elu Equal Erf Exp Expand EyeLike Flatten Floor GRU Gather
+    Einsum Elu Equal Erf Exp Expand EyeLike Flatten Floor GRU Gather
     GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater
-    GreaterOrEqual GridSample GroupNormalization HammingWindow HannWindow HardSigmoid HardSwish
+    GreaterOrEqual GridSample GroupNormalization HannWindow HardSigmoid HardSwish
     Hardmax Identity InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less
     LessOrEqual Log LogSoftmax LpNormalization LpPool MatMul MatMulInteger Max MaxPool Mean
-    MeanVarianceNormalization Min Mish Mod Mul Neg NonMaxSuppression NonZero Not OneHot Or PRelu
+    MeanVarianceNormalization Min Mish Mod Mul Neg NonZero Not OneHot Or PRelu
     Pad Pow QLinearConv QLinearMatMul QuantizeLinear RMSNormalization RNN Range Reciprocal ReduceL1
     ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
     ReduceSumSquare Relu Reshape Resize ReverseSequence RoiAlign RotaryEmbedding Round STFT
@@ -34,7 +37,15 @@ OPS = frozenset(
         for op in "BiasGelu FastGelu FusedGemm FusedMatMul Gelu MatMulNBits QuickGelu".split()
     ]
 )
+# The only values of these attributes that it gets right.
+_ONLY: dict[str, dict[str, tuple[object, ...]]] = {
+    "Attention": {"left_window_size": (-1,), "right_window_size": (-1,)},
+    "Resize": {"antialias": (0,), "exclude_outside": (0,), "keep_aspect_ratio_policy": ("stretch",)},
+    "RoiAlign": {"mode": ("avg",)},
+    "SpaceToDepth": {"mode": ("DCR",)},
+}
 _T = ir.DataType
+_SMALL_TYPES = (_T.FLOAT8E4M3FN, _T.FLOAT8E5M2, _T.INT4, _T.UINT4)
 Rule = Callable[[ir.Node], str | None]
 _RULES: dict[str, list[Rule]] = {}
 
@@ -48,8 +59,10 @@ def why_not(node: ir.Node) -> str | None:
         if value.dtype not in TYPES:
             name = value.type.dtype.numpy().name.replace("object", "string")
             return f"{name} is not computed as such"
-    reasons = (rule(node) for rule in (*_RULES.get(node.op_type, ()), why_inexact))
-    return next(filter(None, reasons), None)
+        if 0 in list(value.shape or ()) and (value.const_value is None or value.shape != [0]):
+            return "an empty tensor can crash it"
+    rules = (_attributes, _small_types, *_RULES.get(node.op_type, ()), why_inexact)
+    return next(filter(None, (rule(node) for rule in rules)), None)
 
 
 def _rule(*ops: str) -> Callable[[Rule], Rule]:
@@ -59,3 +72,138 @@ def _rule(*ops: str) -> Callable[[Rule], Rule]:
         return rule
 
     return register
+
+
+def _input(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def _constant(node: ir.Node, index: int) -> np.ndarray | None:
+    value = _input(node, index)
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def _is_computed(node: ir.Node, index: int) -> bool:
+    value = _input(node, index)
+    return value is not None and value.const_value is None
+
+
+def _rank(node: ir.Node, index: int) -> int | None:
+    value = _input(node, index)
+    return None if value is None or value.shape is None else len(value.shape)
+
+
+def _is_open(node: ir.Node, index: int, axis: int) -> bool:
+    value = _input(node, index)
+    return value is None or value.shape is None or not isinstance(value.shape[axis], int)
+
+
+def _attributes(node: ir.Node) -> str | None:
+    for name, right in _ONLY.get(node.op_type, {}).items():
+        value = attribute(node, name)
+        if value is not None and value not in right:
+            return f"{name}={value} is computed wrongly"
+    return None
+
+
+def _small_types(node: ir.Node) -> str | None:
+    for value in node.outputs:
+        if value.dtype in _SMALL_TYPES:
+            return f"rounding to {value.dtype.numpy().name} is computed wrongly"
+    if node.op_type in ("Cast", "DequantizeLinear"):
+        return None
+    small = [v.dtype for v in node.inputs if v is not None and v.dtype in _SMALL_TYPES]
+    return f"{small[0].numpy().name} is only converted" if small else None
+
+
+@_rule("Attention")
+def _attention(node: ir.Node) -> str | None:
+    if _input(node, 4) is not None and attribute(node, "is_causal"):
+        return "a causal mask with a past is aligned wrongly"
+    if any(_rank(node, index) == 4 and _is_open(node, index, 1) for index in (0, 1)):
+        return "a dynamic number of heads"
+    return None
+
+
+@_rule("AveragePool", "LpPool", "MaxPool")
+def _pooling(node: ir.Node) -> str | None:
+    dilated = any(step != 1 for step in attribute(node, "dilations") or ())
+    kernel = attribute(node, "kernel_shape")
+    ends = (attribute(node, "pads") or [0] * 2 * len(kernel))[len(kernel) :]
+    strides = attribute(node, "strides") or [1] * len(kernel)
+    overshoots = any(end + stride > size for end, stride, size in zip(ends, strides, kernel, strict=True))
+    if attribute(node, "ceil_mode") and (dilated or overshoots):
+        return "ceil_mode places the last window wrongly"
+    return None
+
+
+@_rule("LRN", "RoiAlign")
+def _needs_second_dimension(node: ir.Node) -> str | None:
+    return "a dynamic second dimension" if _is_open(node, node.op_type == "RoiAlign", 1) else None
+
+
+@_rule("Range")
+def _range(node: ir.Node) -> str | None:
+    return "a bound that is not a scalar" if any(_rank(node, index) for index in range(3)) else None
+
+
+@_rule("Split")
+def _split(node: ir.Node) -> str | None:
+    if attribute(node, "num_outputs") and _is_open(node, 0, attribute(node, "axis")):
+        return "a dynamic length may not divide evenly"
+    return None
+
+
+@_rule("Cast", "CastLike")
+def _cast(node: ir.Node) -> str | None:
+    source, (result,) = _input(node, 0), node.outputs
+    if source is None or source.dtype != _T.FLOAT:
+        return None
+    if result.dtype == _T.BOOL:
+        return "NaN would become false"
+    undone = any(reader.op_type in ("Cast", "CastLike") for reader in result.consumers())
+    if result.dtype in (_T.FLOAT16, _T.BFLOAT16) and undone:
+        return "a cast to 16 bits and back would not round"
+    return None
+
+
+@_rule("Dropout")
+def _dropout(node: ir.Node) -> str | None:
+    training = _constant(node, 2)
+    return "it may be in training mode" if _is_computed(node, 2) or np.any(training) else None
+
+
+@_rule("LSTM")
+def _lstm(node: ir.Node) -> str | None:
+    return None if _input(node, 7) is None else "peepholes are ignored"
+
+
+@_rule("Pad")
+def _pad(node: ir.Node) -> str | None:
+    pads = attribute(node, "pads") if "pads" in node.attributes else _constant(node, 1)
+    if pads is None and attribute(node, "mode") == "constant":
+        return None if node.outputs[0].dtype == _T.FLOAT else "computed pads may be negative"
+    return "negative pads can crash it" if pads is not None and np.any(np.less(pads, 0)) else None
+
+
+@_rule("QuantizeLinear")
+def _quantize(node: ir.Node) -> str | None:
+    if _is_computed(node, 1) or node.outputs[0].is_graph_output():
+        return "ties are rounded to another integer"
+    return None
+
+
+@_rule("DFT")
+def _dft(node: ir.Node) -> str | None:
+    return None if _input(node, 2) is None else "an axis given as an input is ignored"
+
+
+@_rule("Tile")
+def _tile(node: ir.Node) -> str | None:
+    return "computed repeats can leave the result unwritten" if _is_computed(node, 1) else None
+
+
+@_rule(*(op for op in OPS if op.startswith("Reduce")))
+def _reduction(node: ir.Node) -> str | None:
+    dtype = node.outputs[0].dtype
+    return "integer reductions are fused wrongly" if dtype and dtype.is_integer() else None

@@ -2,34 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import openvino as ov
 
-from onnxifi_backends.openvino.convert import TYPES
+from onnxifi_backends.openvino.convert import TYPES, Converted
 
 _NUMPY = {engine.get_type_name(): dtype.numpy() for dtype, engine in TYPES.items()}
-_LOWEST, _HIGHEST = np.int64(-(2**31)), np.int64(2**31 - 1)
+_LOWEST, _HIGHEST = np.array(-(2**31)), np.array(2**31 - 1)
+
+
+def _as_float32(array: np.ndarray) -> np.ndarray:
+    return array.ravel()
+
+
+def _as_bytes(array: np.ndarray) -> np.ndarray:
+    return array.ravel().view(np.uint8)
+
+
+def _clipped(array: np.ndarray) -> np.ndarray:
+    """OpenVINO would drop the upper half. What is that large is an index, and may be clipped."""
+    return _as_bytes(np.minimum(np.maximum(array.ravel(), _LOWEST), _HIGHEST))
+
+
+def _packed(array: np.ndarray) -> np.ndarray:
+    return np.frombuffer(ir.tensor(array).tobytes(), np.uint8)
+
+
+def _layout(kind: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """What gives an array's memory, contiguous, in a form that the engine takes for this type."""
+    if kind.bitwidth < 8:
+        return _packed
+    return {"f32": _as_float32, "i64": _clipped}.get(kind.get_type_name(), _as_bytes)
 
 
 class Runner:
-    def __init__(self, compiled: Any, positions: Sequence[int], guarded: bool) -> None:
+    def __init__(self, compiled: Any, converted: Converted, guarded: bool) -> None:
         self._compiled = compiled
+        self._memory = converted.memory
         self._guarded = guarded
         self._idle = [compiled.create_infer_request()]  # one more for each thread that overlaps
+        kinds = [port.get_element_type() for port in compiled.inputs]
         self._inputs = [
-            (index, position, port.get_element_type(), port.get_element_type() == ov.Type.i64)
-            for index, (position, port) in enumerate(zip(positions, compiled.inputs, strict=True))
+            (index, position, kind, _layout(kind))
+            for index, (position, kind) in enumerate(zip(converted.positions, kinds, strict=True))
         ]
         self._count = len(compiled.outputs)
         self._fixed, self._varying = [], []
+        results = converted.model.get_results()
         for index, port in enumerate(compiled.outputs):
             kind = port.get_element_type()
             dtype = _NUMPY[kind.get_type_name()]
-            if port.get_partial_shape().is_static:
-                self._fixed.append((index, tuple(port.shape), dtype, port.shape, kind))
+            # It never fills a caller's buffer with a result that is just an input.
+            passed_on = results[index].input_value(0).get_node().get_type_name() == "Parameter"
+            if port.get_partial_shape().is_static and not passed_on:
+                layout = _as_float32 if dtype == np.float32 else _as_bytes
+                self._fixed.append((index, tuple(port.shape), dtype, layout, port.shape, kind))
             else:
                 self._varying.append((index, dtype))
 
@@ -39,16 +70,14 @@ class Runner:
         except IndexError:
             request = self._compiled.create_infer_request()
         tensors = []  # the request does not keep their memory alive
-        for index, position, kind, is_wide in self._inputs:
+        for index, position, kind, layout in self._inputs:
             array = inputs[position]
-            if is_wide:  # it would drop the upper half; what is larger is an index, and may be clipped
-                array = np.minimum(np.maximum(array, _LOWEST), _HIGHEST)
-            tensors.append(ov.Tensor(np.ravel(array).view(np.uint8), ov.Shape(array.shape), kind))
-            request.set_input_tensor(index, tensors[-1])
+            tensors.append(tensor := ov.Tensor(layout(array), ov.Shape(array.shape), kind))
+            request.set_input_tensor(index, tensor)
         outputs: list[Any] = [None] * self._count
-        for index, shape, dtype, engine_shape, kind in self._fixed:
-            outputs[index] = np.empty(shape, dtype)
-            request.set_output_tensor(index, ov.Tensor(outputs[index].ravel().view(np.uint8), engine_shape, kind))
+        for index, shape, dtype, layout, engine_shape, kind in self._fixed:
+            outputs[index] = array = np.empty(shape, dtype)
+            request.set_output_tensor(index, ov.Tensor(layout(array), engine_shape, kind))
         request.infer(share_outputs=True)
         for index, dtype in self._varying:  # the request reuses these buffers
             outputs[index] = request.get_output_tensor(index).data.view(dtype).copy()

@@ -1,0 +1,161 @@
+"""The openvino backend tells the truth."""
+
+import random
+
+import numpy as np
+import onnx
+import pytest
+
+from helpers import X, assert_same, chain, normal, parse, python, reasons, relative_error, stock, survives, with_weights
+from onnxifi_py import OnnxifiError, Session, load_backend, transform
+
+BIG = np.array([2**40, -(2**40) - 1, 16777217, 3])
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "x"),
+    [
+        ("int64", "y = Add(x, x)", BIG),
+        ("int64", "y = Abs(x)", BIG),
+        ("int64", "y = Identity(x)", BIG),
+        ("int64", "z = Constant<value_int=0>() y = CumSum(x, z)", BIG),
+        ("int64", "s = Shape(x) k = Constant<value_int=1099511627776>() y = Mul(s, k)", BIG),
+        ("int64", "s = Shape(x) k = Constant<value_int=1000000>() m = Mul(s, k) y = Mul(m, k)", BIG),
+        ("int32", "k = Constant<value=int32{1}>() y = Div(x, k)", np.int32([16777217, -7])),
+        ("int32", "y = ReduceMax(x)", np.int32([16777217, -7])),
+        ("int32", "f = Cast<to=1>(x) b = Cast<to=2>(x) y = Cast<to=6>(b)", np.int32([300, -7])),
+        ("double", "y = Mul(x, x)", np.array([1e100, 1 + 1e-12])),
+        ("uint8", "y = Add(x, x)", np.uint8([200, 3])),
+        ("float", "h = Cast<to=10>(x) y = Cast<to=1>(h)", np.float32([0.3, 2.7, 1e5])),
+        ("float", "y = ReduceMax(x)", np.float32([-np.inf, -np.inf])),
+    ],
+)
+def test_numbers_are_exact_or_not_offloaded(kind, body, x):
+    model = parse(f"g ({kind}[N] x) => ({kind}[?] y) {{ {body} }}")
+    (result,) = Session(transform(model, strict=True)).run(None, {"x": x})
+    np.testing.assert_array_equal(result, stock(model).run(None, {"x": x})[0], strict=True)
+
+
+def test_shape_arithmetic_and_indices_stay_offloaded():
+    model = parse("""g (float[A,B,4] x, int64[1] i, int64[1] end) => (float[?,?] y) <int64[1] zero = {0}, int64[1] one = {1}, int64[1] four = {4}> {
+        s = Shape(x) a = Gather(s, zero) b = Gather(s, one) n = Mul(a, b) to = Concat<axis=0>(n, four)
+        r = Reshape(x, to) c = Slice(r, one, end) y = Gather<axis=1>(c, i) }""")
+    feeds = [{"x": normal(2, 3, 4), "i": np.array([-1]), "end": np.array([e])} for e in (3, 2**63 - 1)]
+    assert not survives(model, "openvino", *feeds, regions=1).fallback
+
+
+def test_a_position_past_the_table_is_an_error_not_zeros():
+    model = parse("""g (float[N] x) => (float[N] y) <int64 zero = {0}, int64 one = {1}> {
+        n = Size(x) i = Range(zero, n, one) p = Gather(table, i) y = Add(x, p) }""")
+    session = Session(transform(with_weights(model, table=X), strict=True))
+    assert_same(session.run(None, {"x": X}), [X + X])
+    with pytest.raises(OnnxifiError, match="out of data bounds"):
+        session.run(None, {"x": normal(5)})
+    assert len(session.regions) == 1
+
+
+def test_claims_come_from_the_engine_too():
+    model = parse("""g (float[1,1,2,2] x) => (float[1,1,4,4] y) <float[4] s = {1,1,2,2}, float[8] roi = {0,0,0,0,1,1,1,1}> {
+        a = Relu(x) [crop] b = Resize<coordinate_transformation_mode="tf_crop_and_resize">(a, roi, s) y = Neg(b) }""")
+    why = reasons(survives(model, "openvino", {"x": normal(1, 1, 2, 2)}, regions=2))
+    assert list(why) == ["crop"]
+    assert why["crop"].startswith("OpenVINO refuses it")
+
+
+@pytest.mark.filterwarnings("ignore:OpenVINO's CPU cannot compute")
+def test_it_computes_in_float32_unless_asked_and_records_what_it_used():
+    model = with_weights(parse("g (float[64,64] x) => (float[64,64] y) { y = MatMul(x, w) }"), w=normal(64, 64))
+    feed = {"x": normal(64, 64, seed=1)}
+    for spec in ("openvino", "openvino:precision=bf16"):
+        part = transform(model, spec, strict=True)
+        error = relative_error(Session(part).run(None, feed)[0], stock(model).run(None, feed)[0])
+        assert (error > 1e-4) == (part.regions[0].options["precision"] == "bf16")
+        assert error < (1e-6 if spec == "openvino" else 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("openvino:precision=fp32", "Did you mean 'f32'"),
+        ("openvino:device=TPU", "no device 'TPU' here, only CPU"),
+        ("openvino:devise=CPU", "Did you mean 'device'"),
+        ("openvino:CPU", "key=value"),
+    ],
+)
+def test_a_bad_option_is_named(spec, message):
+    with pytest.raises(OnnxifiError, match=message):
+        load_backend(spec)
+
+
+def test_without_openvino_the_error_names_the_other_backends():
+    onnx.save(chain("Relu"), "m.onnx")
+    code = "import sys; sys.modules['openvino'] = None; from onnxifi_py.cli.main import main; main({})"
+    missing = python(code.format(["m.onnx"]))
+    assert missing.status == 2
+    assert "Choose another: onnxruntime, reference" in missing.err
+    assert python(code.format(["run", "m.onnx", "-b", "onnxruntime", "--check"])).status == 0
+
+
+# Each template reads floats f and g, booleans b and c, and small integers i and j, all of rank 3.
+TEMPLATES = {
+    "f": [
+        *(f"{op}({{f}})" for op in "Relu Neg Abs Tanh Sigmoid Erf Identity Softmax LeakyRelu".split()),
+        *(f"{op}({{f}}, {{g}})" for op in "Add Sub Mul Max Min Sum PRelu".split()),
+        *(f"Reduce{op}({{f}}, axis)" for op in "Max Min Sum L1 SumSquare".split()),
+        *(f"{op}({{f}}, half)" for op in "Add Sub Mul Div Max".split()),
+        *("Sub(half, {f})", "Mul({f}, unit)", "Clip({f}, , half)", "CumSum({f}, one)", "Trilu({f})"),
+        *("Where({b}, {f}, {g})", "Where({b}, half, {g})", "Cast<to=1>({b})", "Cast<to=1>({i})"),
+        *("MatMul({f}, w)", "Add({f}, w0)", "Slice({f}, last, first, axis, last)"),
+        *("Gather<axis=1>({f}, zero)", "Softmax<axis=1>({f})", "Expand({f}, size)"),
+    ],
+    "b": [
+        *(f"{op}({{b}}, {{c}})" for op in ("And", "Or", "Xor", "Equal")),
+        *(f"{op}({{i}}, {{j}})" for op in ("Less", "Equal", "GreaterOrEqual")),
+        *("Not({b})", "Greater(x, half)", "Cast<to=9>({i})", "Expand({b}, size)", "IsNaN({f})"),
+    ],
+    "i": [
+        *(f"{op}({{i}}, {{j}})" for op in "Add Sub Mul Max Min".split()),
+        *(f"{op}({{i}}, three)" for op in "Add Sub Mul Div Mod".split()),
+        *("Cast<to=7>({b})", "Neg({i})", "Abs({i})", "Where({b}, {i}, {j})", "CumSum({i}, one)"),
+        *("ReduceSum({i}, axis)", "ArgMax<axis=2>(x)", "Clip({i}, one, three)", "Sign({i})"),
+    ],
+}
+
+
+def mixed_graph(rng, shape):
+    values = {"f": ["x"], "b": ["b0"], "i": ["i0"]}
+    lines = ["b0 = Less(x, half) i0 = Cast<to=7>(b0) size = Shape(x)"]
+    for number in range(rng.randint(2, 10)):
+        kind = rng.choice("ffbi")
+        reads = {key: rng.choice(values[of][-2:]) for key, of in zip("fgbcij", "ffbbii", strict=True)}
+        template = rng.choice(TEMPLATES[kind]).replace(", ,", ', "",')
+        lines.append(f"v{number} = {template.format(**reads)}")
+        values[kind].append(f"v{number}")
+    results = zip(("float", "bool", "int64"), values.values(), strict=True)
+    outputs = ", ".join(f"{kind}[?,?,?] {names[-1]}" for kind, names in results)
+    model = parse(f"g (float[{shape}] x) => ({outputs}) {{ {' '.join(lines)} }}")
+    ints = {"one": 1, "three": 3, "axis": [1], "zero": [0], "last": [-1], "first": [-(2**63)]}
+    floats = {"half": np.float32(0.5), "unit": np.float32(1), "w": normal(5, 5), "w0": normal(5)}
+    return with_weights(model, **{name: np.array(value) for name, value in (ints | floats).items()})
+
+
+@pytest.mark.parametrize("batch", [b if b < 2 else pytest.param(b, marks=pytest.mark.slow) for b in range(30)])
+def test_random_mixes_of_floats_booleans_and_integers(batch):
+    """Fusion breaks what each op gets right alone, and so do empty tensors."""
+    offloaded = 0
+    for seed in range(batch * 100, batch * 100 + 100):
+        model = mixed_graph(random.Random(seed), "N,4,5" if seed % 2 else "3,4,5")
+        session = Session(transform(model, strict=True))
+        offloaded += sum(len(region.nodes) for region in session.regions) / len(model.graph.node)
+        for size in (3, 0, 1) if seed % 2 else (3,):
+            feed = {"x": normal(size, 4, 5, seed=seed)}
+            try:
+                expected = stock(model).run(None, feed)
+            except Exception:  # PRelu with a slope that is too large, or an op on an empty tensor
+                continue
+            try:
+                assert_same(session.run(None, feed), expected, 1e-4)
+            except Exception as error:
+                error.add_note(f"seed {seed}, size {size}: {onnx.printer.to_text(model.graph).rpartition('{')[2]}")
+                raise
+    assert offloaded > 80

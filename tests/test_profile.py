@@ -1,0 +1,90 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from helpers import X, assert_same, chain, normal, parse, placed, reasons, survives, with_weights
+from onnxifi_py import OnnxifiError, Session, load_backend, transform
+
+
+def profile(text, name="npu.toml"):
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return name
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("ops.txt", "Relu\nMatMul\ncom.microsoft::Gelu\n"),
+        ("ops.txt", "\ufeffRelu\r\n\r\nMatMul \r\ncom.microsoft::Gelu"),
+        ("OPS.TXT", "# ours\nRELU, matmul,\ncom.microsoft::gelu  # fused"),
+        ("ops.csv", '"Relu";"MatMul"\t"com.microsoft:Gelu";;\r'),
+        ("ops", "- ai.onnx::Relu\n- MatMul\n- com.microsoft.Gelu"),
+        ("npu.toml", '\ufeffOps = ["relu", "MATMUL"]\r\n\r\n[op."com.microsoft::Gelu"]\r\n'),
+        ("npu.TOML", 'ops = "Relu, MatMul, com.microsoft::Gelu"'),
+    ],
+)
+def test_profiles_are_read_as_people_save_them(name, text):
+    assert set(load_backend(profile(text, name)).supported_ops()) == {"Relu", "MatMul", "com.microsoft::Gelu"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("ops.txt", "Relu\nSofmax", "line 2: 'Sofmax' is not an ONNX op. Did you mean 'Softmax'"),
+        ("ops.txt", "# nothing", "names no ops"),
+        ("ops.txt", "Relu".encode("utf-16"), "not UTF-8"),
+        ("ops.txt", b"Relu\n" * 300_000, "over 1 MB"),
+        ("npu.toml", "ops = [Relu]", "not valid TOML"),
+        ("npu.toml", 'ops = ["Relu"]\nmax_rnak = 4', "Did you mean 'max_rank'"),
+        ("npu.toml", 'ops = ["Relu"]\nmax_rank = "4"', "whole number"),
+        ("npu.toml", 'ops = ["Relu"]\ntypes = ["flaot32"]', "Did you mean 'float32'"),
+        ("npu.toml", 'ops = ["Relu"]\nopset = [13, 9]', r"\[lowest, highest\]"),
+        ("npu.toml", 'ops = ["Relu"]\nformat = 2', "Upgrade"),
+        ("npu.toml", "[op.Conv]\nattributes = { groups = 1 }", r"\[op.Conv\].*Did you mean 'group'"),
+        ("npu.toml", '[op.Conv]\nconstant = ["weight"]', "no input 'weight'.*B, W, X"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_profile_is_named_with_its_cause(name, text, message):
+    with pytest.raises(OnnxifiError, match=f"Profile {name}.*{message}"):
+        load_backend(profile(text, name))
+
+
+NET = """g (float[N,2,6,6] x, float[2,2,1,1] k) => (float[N,72] y) <int64[2] flat = {0,-1}> {
+    [wide] a = Conv<pads=[1,1,1,1]>(x, w) [given] b = Conv(a, k) [leaky] c = LeakyRelu<alpha=0.1>(b)
+    [half] h = Cast<to=10>(c) [back] f = Cast<to=1>(h) [flat] y = Reshape(f, flat) }"""
+EVERY = {"wide", "given", "leaky", "half", "back", "flat"}
+
+
+@pytest.mark.parametrize(
+    ("limits", "left", "reason"),
+    [
+        ("", set(), ""),
+        ("static_shapes = true", EVERY, "dynamic shape"),
+        ('types = ["float32"]', {"half", "back"}, "type float16 is not allowed"),
+        ('types = ["float"]\n[op.Cast]\ntypes = ["f32", "FLOAT16"]', set(), ""),
+        ("[op.Reshape]\nmax_rank = 3", {"flat"}, "rank 4, limit 3"),
+        ("max_dim = 64", {"flat"}, "a dimension is over 64"),
+        ("opset = [9, 16]", {"half", "back", "flat"}, "opset 21 is outside 9 to 16"),
+        ('[op.Conv]\nconstant = ["W"]', {"given"}, "input W is not constant"),
+        ("[op.Conv]\nconstant = 1", {"given"}, "input W is not constant"),
+        ("[op.Conv]\nattributes.pads = { max = 0 }", {"wide"}, "pads=[1, 1, 1, 1] is not allowed"),
+        ("[op.Conv]\nattributes.pads = [[1, 1, 1, 1]]", set(), ""),
+        ("[op.Conv]\nattributes.group = [2, 4]", {"wide", "given"}, "group=1 is not allowed"),
+        ("attributes.alpha = 0.1", set(), ""),
+    ],
+)
+def test_each_limit_keeps_the_right_nodes_behind(limits, left, reason):
+    model = with_weights(parse(NET), w=normal(2, 2, 3, 3))
+    part = transform(model, profile(f'ops = ["Conv", "LeakyRelu", "Cast", "Reshape"]\n{limits}'))
+    assert reasons(part) == dict.fromkeys(left, reason)
+    assert {name for region in placed(part) for name in region} == EVERY - left
+
+
+def test_a_profiles_regions_run_without_its_file():
+    survives(chain("Relu", "Neg"), profile("Relu", "npu.txt"), regions=1).save("out.onnx")
+    Path("npu.txt").unlink()
+    session = Session("out.onnx", strict=True)
+    assert [(region.backend, region.simulated) for region in session.regions] == [("profile:npu", True)]
+    assert_same(session.run(None, {"x": X}), [-np.maximum(X, 0)])
