@@ -4,6 +4,7 @@ import onnxifi_py  # noqa: F401  (first, so that the engines' telemetry is off)
 import onnxruntime
 import pytest
 
+pytest.register_assert_rewrite("helpers")
 onnxruntime.set_default_logger_severity(4)
 
 

@@ -16,7 +16,9 @@ X = np.array([-1.5, -0.25, 0.5, 2.0], np.float32)
 
 def parse(text, opset=21, ir=10, domains=()):
     imports = "".join(f', "{domain}": 1' for domain in domains)
-    return onnx.parser.parse_model(f'<ir_version: {ir}, opset_import: ["": {opset}{imports}]>{text}')
+    return onnx.parser.parse_model(
+        f'<ir_version: {ir}, opset_import: ["": {opset}{imports}]>{text}'
+    )
 
 
 def chain(*ops, shape="4"):

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from helpers import X, Toy, normal, parse, placed, reasons, survives, with_weights
+from helpers import Toy, X, normal, parse, placed, reasons, survives, with_weights
 
 EITHER = [{"x": X, "c": np.array(flag)} for flag in (True, False)]
 
@@ -22,7 +22,9 @@ def with_condition(body):
 
 
 def test_a_value_read_only_inside_a_branch_is_an_edge():
-    model = with_condition(f"a = Relu(x) {if_('i', ('t = Tanh(a)', 't'), ('t = Tanh(x)', 't'))} y = Relu(i)")
+    model = with_condition(
+        f"a = Relu(x) {if_('i', ('t = Tanh(a)', 't'), ('t = Tanh(x)', 't'))} y = Relu(i)"
+    )
     survives(model, Toy("Relu"), *EITHER, regions=2)
 
 
@@ -45,13 +47,17 @@ def test_a_branch_with_no_nodes():
 def test_large_weights_in_branches_keep_apart_though_they_share_a_name():
     model = with_condition(if_("y", *[("m = MatMul(x, w) t = MatMul(w, m)", "t")] * 2))
     for seed, attribute in enumerate(model.graph.node[0].attribute):
-        attribute.g.initializer.append(onnx.numpy_helper.from_array(normal(4, 100, seed=seed) / 9, "w"))
+        attribute.g.initializer.append(
+            onnx.numpy_helper.from_array(normal(4, 100, seed=seed) / 9, "w")
+        )
     survives(model, "openvino", *EITHER, regions=2)
 
 
 def test_an_if_goes_whole_only_with_all_that_is_in_it():
     model = with_condition(if_("y", ("[r] t = Relu(x)", "t"), ("[n] t = Neg(x)", "t")))
-    assert placed(survives(model, Toy("If", "Relu", "Neg"), *EITHER, regions=1)) == [["y", "r", "n"]]
+    assert placed(survives(model, Toy("If", "Relu", "Neg"), *EITHER, regions=1)) == [
+        ["y", "r", "n"]
+    ]
     toy = Toy("If", "Relu", "Neg")
     part = survives(model, toy, *EITHER, regions=1, deny=["Neg"])
     assert (placed(part), set(reasons(part))) == ([["r"]], {"y", "n"})
@@ -67,7 +73,10 @@ LOOP = """g (float[4] x, int64 n, bool c) => (float[4] y, float[?,4] rows) <floa
 @pytest.mark.parametrize("controls", ["n, c", '"", c', 'n, ""'])
 @pytest.mark.parametrize("backend", ["openvino", Toy("Add", "Relu")], ids=str)
 def test_a_loop_ends_as_on_onnxruntime_even_with_no_trips(controls, backend):
-    feeds = [{"x": X, "n": np.array(n), "c": np.array(c)} for n, c in [(3, True), (0, True), (3, False), (50, True)]]
+    feeds = [
+        {"x": X, "n": np.array(n), "c": np.array(c)}
+        for n, c in [(3, True), (0, True), (3, False), (50, True)]
+    ]
     survives(parse(LOOP.format(controls)), backend, *feeds, regions=1, deny=["Tanh"])
 
 
@@ -80,7 +89,11 @@ def test_a_loops_state_may_grow():
 
 @pytest.mark.parametrize(
     "settings",
-    ["", ", scan_input_axes = [1], scan_output_axes = [-1]", ", scan_input_directions = [1], scan_output_directions = [1]"],
+    [
+        "",
+        ", scan_input_axes = [1], scan_output_axes = [-1]",
+        ", scan_input_directions = [1], scan_output_directions = [1]",
+    ],
 )
 def test_scan(settings):
     model = parse(f"""g (float[4] x, float[4,4] items) => (float[4] y, float[4,4] rows) {{

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from helpers import X, Toy, assert_same, chain, parse, python, stock
+from helpers import Toy, X, assert_same, chain, parse, python, stock
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,9 @@ def test_it_reports_and_writes_beside_the_user(partition):
     assert "2 regions for openvino" in done.out
     assert "2 of 3 nodes" in done.out
     assert ["Tanh", "1", "denied"] in [line.split() for line in done.out.splitlines()]
-    assert_same(stock("m.partitioned.onnx").run(None, {"x": X}), stock("m.onnx").run(None, {"x": X}))
+    assert_same(
+        stock("m.partitioned.onnx").run(None, {"x": X}), stock("m.onnx").run(None, {"x": X})
+    )
 
 
 def test_json_is_all_that_stdout_holds_and_a_dry_run_writes_nothing(partition):
@@ -45,7 +47,9 @@ def test_a_profiles_regions_are_called_simulated_and_names_stay_text(partition):
 def test_run_takes_inputs_and_saves_outputs(partition):
     np.savez("in.npz", x=X)
     partition("m.onnx", "--deny", "Tanh", "-o", "cut.onnx")
-    done = partition("run", "cut.onnx", "--inputs", "in.npz", "-o", "out.npz", "--check", "--strict")
+    done = partition(
+        "run", "cut.onnx", "--inputs", "in.npz", "-o", "out.npz", "--check", "--strict"
+    )
     assert done.status == 0
     assert "2 regions offloaded" in done.out
     assert_same(np.load("out.npz")["y"], -np.tanh(np.maximum(X, 0)))
@@ -72,7 +76,9 @@ def test_a_failed_check_exits_with_1(partition):
 
 def test_backends_and_version(partition):
     listed = json.loads(partition("backends", "--json").out)["backends"]
-    assert {"onnxruntime", "openvino", "profile", "reference"} <= {b["name"] for b in listed if b["available"]}
+    assert {"onnxruntime", "openvino", "profile", "reference"} <= {
+        b["name"] for b in listed if b["available"]
+    }
     assert partition("--version").out.startswith("partition 0.")
 
 
@@ -81,11 +87,18 @@ def bad_files():
     Path("empty.onnx").touch()
     Path("short.onnx").write_bytes(whole[:-40])
     Path("text.onnx").write_text("<!DOCTYPE html><title>404</title>")
-    Path("lfs.onnx").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n")
+    Path("lfs.onnx").write_text(
+        "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n"
+    )
     Path("ops.txt").write_text("Rleu")
     os.mkdir("folder")
     onnx.save(parse("g (float[4] x) => (float[4] y) { a = Add(x, y) y = Relu(a) }"), "cyclic.onnx")
-    for name, arrays in {"none": {}, "name": {"xx": X}, "type": {"x": X.astype(int)}, "rank": {"x": X[None]}}.items():
+    for name, arrays in {
+        "none": {},
+        "name": {"xx": X},
+        "type": {"x": X.astype(int)},
+        "rank": {"x": X[None]},
+    }.items():
         np.savez(f"{name}.npz", **arrays)
     np.save("one.npy", X)
 
@@ -163,7 +176,13 @@ def test_telemetry_is_off_before_any_engine_is_imported():
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 def test_progress_shows_on_a_terminal_and_leaves_stdout_alone():
     screen, terminal = os.openpty()
-    command = [sys.executable, "-c", "from onnxifi_py.cli.main import main; main()", "m.onnx", "--json"]
+    command = [
+        sys.executable,
+        "-c",
+        "from onnxifi_py.cli.main import main; main()",
+        "m.onnx",
+        "--json",
+    ]
     env = os.environ | {"TERM": "xterm"}
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=terminal, env=env, check=True)
     assert json.loads(done.stdout)["regions"]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from helpers import X, Toy, assert_same, chain, normal, parse, placed, stock
+from helpers import Toy, X, assert_same, chain, normal, parse, placed, stock
 from onnxifi_py import OnnxifiError, OnnxifiWarning, Session, transform
 
 
@@ -89,8 +89,11 @@ def test_inputs_that_do_not_fit_each_other_are_not_the_backends_failure(backend)
 
 def test_a_wrong_inferred_shape_is_not_the_backends_failure():
     # Inference at this opset counts a window that onnxruntime leaves out.
-    model = parse("""g (float[1,1,2,2] x) => (float[?,?,?,?] y) {
-        a = MaxPool<kernel_shape=[1,1], strides=[2,2], ceil_mode=1>(x) b = Relu(a) y = Tanh(b) }""", opset=19)
+    model = parse(
+        """g (float[1,1,2,2] x) => (float[?,?,?,?] y) {
+        a = MaxPool<kernel_shape=[1,1], strides=[2,2], ceil_mode=1>(x) b = Relu(a) y = Tanh(b) }""",
+        opset=19,
+    )
     session = Session(transform(model, deny=["Tanh"], strict=True))
     feed = {"x": normal(1, 1, 2, 2)}
     for _ in range(2):

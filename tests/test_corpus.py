@@ -1,11 +1,11 @@
 """Real models on real engines. They are fetched or exported on first use."""
 
-import corpus
 import numpy as np
 import onnx
 import pytest
 from onnxruntime.tools.mobile_helpers import usability_checker
 
+import corpus
 from helpers import relative_error, stock
 from onnxifi_py import Session, transform
 
@@ -49,7 +49,9 @@ def test_openvino_gives_onnxruntimes_answers(name, cut_up):
         assert len(part.regions) <= 3
         assert part.totals.flops_offloaded >= 0.99 * part.totals.flops
     expected = same_answers(name, part)
-    if name in AMPLIFY_ROUNDING:
+    if name == "kokoro":  # it takes the sine of large phases, and the angle of spectra near zero
+        same_answers_by_region(name, transform(corpus.path(name), deny=[*deny, "Sin", "STFT"]))
+    elif name in AMPLIFY_ROUNDING:
         same_answers_by_region(name, part)
     part.save("out.onnx")
     onnx.checker.check_model("out.onnx", full_check=name != "kokoro")  # which fails it uncut too
@@ -91,13 +93,18 @@ def test_no_more_regions_than_onnxruntimes_checker_finds(name, tmp_path):
 
 
 def test_the_report_on_6000_nodes_fits_one_screen(partition):
-    lines = partition(corpus.path("piper"), "--deny", "Erf,Tanh,Pad,Pow,Sqrt,Less", "--dry-run").out.splitlines()
+    lines = partition(
+        corpus.path("piper"), "--deny", "Erf,Tanh,Pad,Pow,Sqrt,Less", "--dry-run"
+    ).out.splitlines()
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 80
 
 
 def test_lengths_may_change_between_runs():
-    session, plain = Session(transform(corpus.path("minilm"), deny=["Softmax"], strict=True)), stock(corpus.path("minilm"))
+    session, plain = (
+        Session(transform(corpus.path("minilm"), deny=["Softmax"], strict=True)),
+        stock(corpus.path("minilm")),
+    )
     for batch, length in [(1, 16), (3, 10), (1, 16)]:
         feed = {k: np.repeat(v[:, :length], batch, 0) for k, v in corpus.sample("minilm").items()}
         assert relative_error(session.run(None, feed)[0], plain.run(None, feed)[0]) < 1e-4

@@ -17,9 +17,13 @@ LINUX = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits 
 
 
 def external(path, count=2, seed=0, **options):
-    steps = " ".join(f"a{i} = Add(v{i}, w{i}) v{i + 1} = {'Neg' if i else 'Tanh'}(a{i})" for i in range(count))
+    steps = " ".join(
+        f"a{i} = Add(v{i}, w{i}) v{i + 1} = {'Neg' if i else 'Tanh'}(a{i})" for i in range(count)
+    )
     model = parse(f"g (float[300] x) => (float[300] v{count}) {{ v0 = Mul(x, tiny) {steps} }}")
-    with_weights(model, tiny=np.float32([2]), **{f"w{i}": normal(300, seed=seed + i) for i in range(count)})
+    with_weights(
+        model, tiny=np.float32([2]), **{f"w{i}": normal(300, seed=seed + i) for i in range(count)}
+    )
     expected = stock(model).run(None, FEED)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     options = options or {"location": "weights.bin"}
@@ -64,7 +68,9 @@ def test_more_tensor_files_than_descriptors():
     assert done.status == 0, done.err
 
 
-@pytest.mark.parametrize("location", ["../secret.bin", "sub/../../secret.bin", "{}/secret.bin", "link.bin"])
+@pytest.mark.parametrize(
+    "location", ["../secret.bin", "sub/../../secret.bin", "{}/secret.bin", "link.bin"]
+)
 @pytest.mark.parametrize("bare", [False, True])
 def test_data_outside_the_models_folder_is_refused(location, bare, tmp_path, monkeypatch):
     external("a/m.onnx")
@@ -130,13 +136,22 @@ def test_an_interrupted_save_leaves_the_earlier_files_whole(interruption):
 def write_large(path, layers):
     """A chain of products whose weights, 256 MB each, shift the input along by one place."""
     size = 8192
-    steps = " ".join(f"a{i} = MatMul(v{i}, w{i}) v{i + 1} = {'Tanh' if i == 3 else 'Relu'}(a{i})" for i in range(layers))
+    steps = " ".join(
+        f"a{i} = MatMul(v{i}, w{i}) v{i + 1} = {'Tanh' if i == 3 else 'Relu'}(a{i})"
+        for i in range(layers)
+    )
     model = parse(f"g (float[1,{size}] v0) => (float[1,{size}] v{layers}) {{ {steps} }}")
     weight = np.roll(np.eye(size, dtype=np.float32), 1, axis=1)
     with open(f"{path}.bin", "wb") as file:
         for index in range(layers):
-            tensor = model.graph.initializer.add(name=f"w{index}", data_type=1, dims=weight.shape, data_location=1)
-            for key, value in [("location", f"{path}.bin"), ("offset", file.tell()), ("length", weight.nbytes)]:
+            tensor = model.graph.initializer.add(
+                name=f"w{index}", data_type=1, dims=weight.shape, data_location=1
+            )
+            for key, value in [
+                ("location", f"{path}.bin"),
+                ("offset", file.tell()),
+                ("length", weight.nbytes),
+            ]:
                 tensor.external_data.add(key=key, value=str(value))
             weight.tofile(file)
     onnx.save(model, path)

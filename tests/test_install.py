@@ -36,5 +36,7 @@ def test_partition_does_its_job_outside_the_checkout(source, tmp_path):
     assert run(sys.executable, "-c", code, env=env).count(str(tmp_path)) == 2
     assert Path("site/onnxifi_py/py.typed").exists()
     onnx.save(chain("Relu", "Tanh", "Neg"), "m.onnx")
-    out = run("site/bin/partition", "run", "m.onnx", "--deny", "Tanh", "--check", "--strict", env=env)
+    out = run(
+        "site/bin/partition", "run", "m.onnx", "--deny", "Tanh", "--check", "--strict", env=env
+    )
     assert "2 regions offloaded" in out

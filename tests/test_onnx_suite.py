@@ -15,11 +15,29 @@ from onnxifi_py import OnnxifiError, onnx_backend
 
 # Stock onnxruntime passes none of these either.
 KNOWN_FAILURES = {
-    "the expected values are numpy's random draws": r"bernoulli|training_dropout(_default)?(_mask)?$",
-    "onnxruntime rounds to 2- and 4-bit integers, where the tests truncate": r"cast\w*_FLOAT(16)?_to_U?INT[24]",
-    "the tolerance is below the rounding of either engine": r"dft|geglu\w*_expanded|(logsoftmax|sce)_small_lo|attention_4d_causal_fp16$",
-    "onnxruntime loads the node and then refuses its inputs": r"attention_4d_diff_heads_mask4d_padded_kv$|maxunpool_export_4d",
-    "the suite cannot compare a sequence that holds a scalar": r"loop16_seq_none",
+    "the expected values are numpy's random draws": [
+        "bernoulli",
+        "training_dropout(_default)?(_mask)?$",
+    ],
+    "onnxruntime rounds to 2- and 4-bit integers, where the tests truncate": [
+        "cast(like)?_FLOAT(16)?_to_U?INT[24]",
+    ],
+    "the tolerance is below the rounding of either engine": [
+        "attention_4d_causal_fp16$",
+        "dft",
+        "geglu.*_expanded",
+        "(logsoftmax|sce)_small_lo",
+    ],
+    "onnxruntime loads the node and then refuses its inputs": [
+        "attention_4d_diff_heads_mask4d_padded_kv$",
+        "maxunpool_export_4d",
+        "reduce_m.._empty_set_bool",
+    ],
+    "onnxruntime reads the op's definition differently": [
+        "attention_4d_with_past_and_present_qk_matmul_bias_.d_mask_causal$",
+        "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    ],
+    "the suite cannot compare a sequence that holds a scalar": ["loop16_seq_none"],
 }
 
 
@@ -66,23 +84,32 @@ def ours(model, inputs):
 
 
 def onnxruntime(model, inputs):
-    return stock(model).run(None, {v.name: a for v, a in zip(model.graph.input, inputs, strict=True)}), False
+    return stock(model).run(
+        None, {v.name: a for v, a in zip(model.graph.input, inputs, strict=True)}
+    ), False
 
 
 @pytest.mark.parametrize(
     "variant",
-    [as_written, *(pytest.param(v, marks=pytest.mark.slow) for v in (with_constants, with_open_shapes))],
+    [
+        as_written,
+        *(pytest.param(v, marks=pytest.mark.slow) for v in (with_constants, with_open_shapes)),
+    ],
 )
 def test_the_node_tests(variant):
     with warnings.catch_warnings(action="ignore"):
         cases = load_model_tests(kind="node")
     outcomes = {case.name: outcome(case, variant, ours) for case in cases}
     failed = [case for case in cases if outcomes[case.name] == "failed"]
-    known = re.compile(f"test_({'|'.join(KNOWN_FAILURES.values())})")
+    known = re.compile(f"test_({'|'.join(map('|'.join, KNOWN_FAILURES.values()))})")
     counts = Counter(outcomes.values())
     print(counts)
     assert [case.name for case in failed if not known.match(case.name)] == []
-    assert [c.name for c in failed if "bernoulli" not in c.name and outcome(c, variant, onnxruntime) != "failed"] == []
+    assert [
+        c.name
+        for c in failed
+        if "bernoulli" not in c.name and outcome(c, variant, onnxruntime) != "failed"
+    ] == []
     assert counts["offloaded"] + counts["passed"] >= 2120
     assert counts["offloaded"] >= 1100
 
@@ -91,6 +118,8 @@ def test_the_standard_interface():
     assert onnx_backend.supports_device("CPU")
     assert not onnx_backend.supports_device("CUDA:1")
     for inputs in (X, [X], {"x": X}):
-        np.testing.assert_array_equal(onnx_backend.run_model(chain("Neg"), inputs, backend="reference")["y"], -X)
+        np.testing.assert_array_equal(
+            onnx_backend.run_model(chain("Neg"), inputs, backend="reference")["y"], -X
+        )
     with pytest.raises(OnnxifiError, match="CUDA"):
         onnx_backend.prepare(chain("Neg"), "CUDA")

@@ -6,7 +6,19 @@ import numpy as np
 import onnx
 import pytest
 
-from helpers import X, assert_same, chain, normal, parse, python, reasons, relative_error, stock, survives, with_weights
+from helpers import (
+    X,
+    assert_same,
+    chain,
+    normal,
+    parse,
+    python,
+    reasons,
+    relative_error,
+    stock,
+    survives,
+    with_weights,
+)
 from onnxifi_py import OnnxifiError, Session, load_backend, transform
 
 BIG = np.array([2**40, -(2**40) - 1, 16777217, 3])
@@ -20,7 +32,11 @@ BIG = np.array([2**40, -(2**40) - 1, 16777217, 3])
         ("int64", "y = Identity(x)", BIG),
         ("int64", "z = Constant<value_int=0>() y = CumSum(x, z)", BIG),
         ("int64", "s = Shape(x) k = Constant<value_int=1099511627776>() y = Mul(s, k)", BIG),
-        ("int64", "s = Shape(x) k = Constant<value_int=1000000>() m = Mul(s, k) y = Mul(m, k)", BIG),
+        (
+            "int64",
+            "s = Shape(x) k = Constant<value_int=1000000>() m = Mul(s, k) y = Mul(m, k)",
+            BIG,
+        ),
         ("int32", "k = Constant<value=int32{1}>() y = Div(x, k)", np.int32([16777217, -7])),
         ("int32", "y = ReduceMax(x)", np.int32([16777217, -7])),
         ("int32", "f = Cast<to=1>(x) b = Cast<to=2>(x) y = Cast<to=6>(b)", np.int32([300, -7])),
@@ -37,10 +53,13 @@ def test_numbers_are_exact_or_not_offloaded(kind, body, x):
 
 
 def test_shape_arithmetic_and_indices_stay_offloaded():
-    model = parse("""g (float[A,B,4] x, int64[1] i, int64[1] end) => (float[?,?] y) <int64[1] zero = {0}, int64[1] one = {1}, int64[1] four = {4}> {
+    model = parse("""g (float[A,B,4] x, int64[1] i, int64[1] end) => (float[?,?] y)
+        <int64[1] zero = {0}, int64[1] one = {1}, int64[1] four = {4}> {
         s = Shape(x) a = Gather(s, zero) b = Gather(s, one) n = Mul(a, b) to = Concat<axis=0>(n, four)
         r = Reshape(x, to) c = Slice(r, one, end) y = Gather<axis=1>(c, i) }""")
-    feeds = [{"x": normal(2, 3, 4), "i": np.array([-1]), "end": np.array([e])} for e in (3, 2**63 - 1)]
+    feeds = [
+        {"x": normal(2, 3, 4), "i": np.array([-1]), "end": np.array([e])} for e in (3, 2**63 - 1)
+    ]
     assert not survives(model, "openvino", *feeds, regions=1).fallback
 
 
@@ -49,13 +68,14 @@ def test_a_position_past_the_table_is_an_error_not_zeros():
         n = Size(x) i = Range(zero, n, one) p = Gather(table, i) y = Add(x, p) }""")
     session = Session(transform(with_weights(model, table=X), strict=True))
     assert_same(session.run(None, {"x": X}), [X + X])
-    with pytest.raises(OnnxifiError, match="out of data bounds"):
+    with pytest.raises(OnnxifiError, match="cannot run on these inputs"):
         session.run(None, {"x": normal(5)})
     assert len(session.regions) == 1
 
 
 def test_claims_come_from_the_engine_too():
-    model = parse("""g (float[1,1,2,2] x) => (float[1,1,4,4] y) <float[4] s = {1,1,2,2}, float[8] roi = {0,0,0,0,1,1,1,1}> {
+    model = parse("""g (float[1,1,2,2] x) => (float[1,1,4,4] y)
+        <float[4] s = {1,1,2,2}, float[8] roi = {0,0,0,0,1,1,1,1}> {
         a = Relu(x) [crop] b = Resize<coordinate_transformation_mode="tf_crop_and_resize">(a, roi, s) y = Neg(b) }""")
     why = reasons(survives(model, "openvino", {"x": normal(1, 1, 2, 2)}, regions=2))
     assert list(why) == ["crop"]
@@ -64,7 +84,9 @@ def test_claims_come_from_the_engine_too():
 
 @pytest.mark.filterwarnings("ignore:OpenVINO's CPU cannot compute")
 def test_it_computes_in_float32_unless_asked_and_records_what_it_used():
-    model = with_weights(parse("g (float[64,64] x) => (float[64,64] y) { y = MatMul(x, w) }"), w=normal(64, 64))
+    model = with_weights(
+        parse("g (float[64,64] x) => (float[64,64] y) { y = MatMul(x, w) }"), w=normal(64, 64)
+    )
     feed = {"x": normal(64, 64, seed=1)}
     for spec in ("openvino", "openvino:precision=bf16"):
         part = transform(model, spec, strict=True)
@@ -89,7 +111,9 @@ def test_a_bad_option_is_named(spec, message):
 
 def test_without_openvino_the_error_names_the_other_backends():
     onnx.save(chain("Relu"), "m.onnx")
-    code = "import sys; sys.modules['openvino'] = None; from onnxifi_py.cli.main import main; main({})"
+    code = (
+        "import sys; sys.modules['openvino'] = None; from onnxifi_py.cli.main import main; main({})"
+    )
     missing = python(code.format(["m.onnx"]))
     assert missing.status == 2
     assert "Choose another: onnxruntime, reference" in missing.err
@@ -99,11 +123,20 @@ def test_without_openvino_the_error_names_the_other_backends():
 # Each template reads floats f and g, booleans b and c, and small integers i and j, all of rank 3.
 TEMPLATES = {
     "f": [
-        *(f"{op}({{f}})" for op in "Relu Neg Abs Tanh Sigmoid Erf Identity Softmax LeakyRelu".split()),
+        *(
+            f"{op}({{f}})"
+            for op in "Relu Neg Abs Tanh Sigmoid Erf Identity Softmax LeakyRelu".split()
+        ),
         *(f"{op}({{f}}, {{g}})" for op in "Add Sub Mul Max Min Sum PRelu".split()),
         *(f"Reduce{op}({{f}}, axis)" for op in "Max Min Sum L1 SumSquare".split()),
         *(f"{op}({{f}}, half)" for op in "Add Sub Mul Div Max".split()),
-        *("Sub(half, {f})", "Mul({f}, unit)", "Clip({f}, , half)", "CumSum({f}, one)", "Trilu({f})"),
+        *(
+            "Sub(half, {f})",
+            "Mul({f}, unit)",
+            "Clip({f}, , half)",
+            "CumSum({f}, one)",
+            "Trilu({f})",
+        ),
         *("Where({b}, {f}, {g})", "Where({b}, half, {g})", "Cast<to=1>({b})", "Cast<to=1>({i})"),
         *("MatMul({f}, w)", "Add({f}, w0)", "Slice({f}, last, first, axis, last)"),
         *("Gather<axis=1>({f}, zero)", "Softmax<axis=1>({f})", "Expand({f}, size)"),
@@ -127,7 +160,9 @@ def mixed_graph(rng, shape):
     lines = ["b0 = Less(x, half) i0 = Cast<to=7>(b0) size = Shape(x)"]
     for number in range(rng.randint(2, 10)):
         kind = rng.choice("ffbi")
-        reads = {key: rng.choice(values[of][-2:]) for key, of in zip("fgbcij", "ffbbii", strict=True)}
+        reads = {
+            key: rng.choice(values[of][-2:]) for key, of in zip("fgbcij", "ffbbii", strict=True)
+        }
         template = rng.choice(TEMPLATES[kind]).replace(", ,", ', "",')
         lines.append(f"v{number} = {template.format(**reads)}")
         values[kind].append(f"v{number}")
@@ -139,7 +174,9 @@ def mixed_graph(rng, shape):
     return with_weights(model, **{name: np.array(value) for name, value in (ints | floats).items()})
 
 
-@pytest.mark.parametrize("batch", [b if b < 2 else pytest.param(b, marks=pytest.mark.slow) for b in range(30)])
+@pytest.mark.parametrize(
+    "batch", [b if b < 2 else pytest.param(b, marks=pytest.mark.slow) for b in range(30)]
+)
 def test_random_mixes_of_floats_booleans_and_integers(batch):
     """Fusion breaks what each op gets right alone, and so do empty tensors."""
     offloaded = 0
@@ -156,6 +193,8 @@ def test_random_mixes_of_floats_booleans_and_integers(batch):
             try:
                 assert_same(session.run(None, feed), expected, 1e-4)
             except Exception as error:
-                error.add_note(f"seed {seed}, size {size}: {onnx.printer.to_text(model.graph).rpartition('{')[2]}")
+                error.add_note(
+                    f"seed {seed}, size {size}: {onnx.printer.to_text(model.graph).rpartition('{')[2]}"
+                )
                 raise
     assert offloaded > 80

@@ -25,7 +25,11 @@ def profile(text, name="npu.toml"):
     ],
 )
 def test_profiles_are_read_as_people_save_them(name, text):
-    assert set(load_backend(profile(text, name)).supported_ops()) == {"Relu", "MatMul", "com.microsoft::Gelu"}
+    assert set(load_backend(profile(text, name)).supported_ops()) == {
+        "Relu",
+        "MatMul",
+        "com.microsoft::Gelu",
+    }
 
 
 @pytest.mark.parametrize(
@@ -41,7 +45,11 @@ def test_profiles_are_read_as_people_save_them(name, text):
         ("npu.toml", 'ops = ["Relu"]\ntypes = ["flaot32"]', "Did you mean 'float32'"),
         ("npu.toml", 'ops = ["Relu"]\nopset = [13, 9]', r"\[lowest, highest\]"),
         ("npu.toml", 'ops = ["Relu"]\nformat = 2', "Upgrade"),
-        ("npu.toml", "[op.Conv]\nattributes = { groups = 1 }", r"\[op.Conv\].*Did you mean 'group'"),
+        (
+            "npu.toml",
+            "[op.Conv]\nattributes = { groups = 1 }",
+            r"\[op.Conv\].*Did you mean 'group'",
+        ),
         ("npu.toml", '[op.Conv]\nconstant = ["weight"]', "no input 'weight'.*B, W, X"),
     ],
     ids=lambda value: str(value)[:20],
@@ -86,5 +94,7 @@ def test_a_profiles_regions_run_without_its_file():
     survives(chain("Relu", "Neg"), profile("Relu", "npu.txt"), regions=1).save("out.onnx")
     Path("npu.txt").unlink()
     session = Session("out.onnx", strict=True)
-    assert [(region.backend, region.simulated) for region in session.regions] == [("profile:npu", True)]
+    assert [(region.backend, region.simulated) for region in session.regions] == [
+        ("profile:npu", True)
+    ]
     assert_same(session.run(None, {"x": X}), [-np.maximum(X, 0)])

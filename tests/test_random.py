@@ -34,7 +34,9 @@ class Generator:
             bodies = {}
             if op == "If":
                 reads = [rng.choice(["yes", "no"])]
-                bodies = {key: self.body(values, depth, []) for key in ("then_branch", "else_branch")}
+                bodies = {
+                    key: self.body(values, depth, []) for key in ("then_branch", "else_branch")
+                }
             elif op == "Loop":
                 reads = [rng.choice(["none", "two"]), "yes", reads[0]]
                 bodies = {"body": self.body(values, depth, [self.name() for _ in range(3)])}

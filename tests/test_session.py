@@ -1,11 +1,13 @@
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
-from helpers import X, Toy, assert_same, chain, normal, parse, stock, with_weights
+from helpers import Toy, X, assert_same, chain, normal, parse, python, stock, with_weights
 from onnxifi_py import OnnxifiError, OnnxifiWarning, Session, transform
 
 TWO_PORTS = """g (float[batch,4] x, int64[1] k, float[4] w) => (float[batch,4] y, float[?,?] z)
@@ -71,7 +73,9 @@ class Careless(Toy):
         return run
 
 
-@pytest.mark.parametrize("backend", ["openvino", "onnxruntime", "reference", Careless("Relu")], ids=str)
+@pytest.mark.parametrize(
+    "backend", ["openvino", "onnxruntime", "reference", Careless("Relu")], ids=str
+)
 @pytest.mark.parametrize("shape", ["4", "N"])
 def test_results_and_inputs_belong_to_the_caller(backend, shape):
     session = Session(transform(chain("Relu", shape=shape), backend, strict=True))
@@ -86,7 +90,9 @@ def test_results_and_inputs_belong_to_the_caller(backend, shape):
 
 
 def test_an_output_that_is_an_input_or_a_weight_is_a_copy():
-    model = parse("g (float[4] x) => (float[4] x, float[1] w, float[4] y) <float[1] w = {3}> { y = Identity(x) }")
+    model = parse(
+        "g (float[4] x) => (float[4] x, float[1] w, float[4] y) <float[1] w = {3}> { y = Identity(x) }"
+    )
     session = Session(transform(model, strict=True))
     x = X.copy()
     for _ in range(2):
@@ -97,7 +103,9 @@ def test_an_output_that_is_an_input_or_a_weight_is_a_copy():
 
 
 def hammer(runs):
-    model = parse("g (float[N,64] x) => (float[N,64] y) { a = MatMul(x, w) b = Tanh(a) c = Add(b, x) y = Relu(c) }")
+    model = parse(
+        "g (float[N,64] x) => (float[N,64] y) { a = MatMul(x, w) b = Tanh(a) c = Add(b, x) y = Relu(c) }"
+    )
     w = normal(64, 64)
     session = Session(transform(with_weights(model, w=w), deny=["Tanh"], strict=True))
 
@@ -113,14 +121,18 @@ def hammer(runs):
     return batch
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_ten_thousand_runs_from_four_threads_stay_right_in_flat_memory():
-    statm = pytest.importorskip("pathlib").Path("/proc/self/statm")
-    batch = hammer(2500)
-    resident = []
-    for _ in range(4):
-        batch()
-        resident.append(int(statm.read_text().split()[1]) * 4096 if statm.exists() else 0)
-    assert resident[-1] - resident[0] < 20e6
+    done = python(f"""if True:
+        import sys; sys.path.append({str(Path(__file__).parent)!r})
+        from test_session import hammer
+        batch = hammer(2500)
+        for _ in range(4):
+            batch()
+            print(open("/proc/self/statm").read().split()[1])""")
+    assert done.status == 0, done.err
+    first, *_, last = map(int, done.out.split())
+    assert last - first < 2500  # pages
 
 
 def relabelled(backend, options):
@@ -180,15 +192,20 @@ def test_nodes_without_an_onnxruntime_kernel_run_on_the_reference():
 
 
 def test_an_op_that_nothing_runs_is_named():
-    model = parse("g (float[4] x) => (float[4] y) { a = Neg(x) [odd] y = my.Op(a) }", domains=["my"])
+    model = parse(
+        "g (float[4] x) => (float[4] y) { a = Neg(x) [odd] y = my.Op(a) }", domains=["my"]
+    )
     with pytest.raises(OnnxifiError, match=r"'odd' \(my::Op\).*custom op"):
         Session(model)
 
 
 def test_the_fallback_takes_custom_op_libraries():
     extensions = pytest.importorskip("onnxruntime_extensions")
-    model = parse("""g (float[4] x) => (float[4] y) {
-        a = Relu(x) n, p = ai.onnx.contrib.NegPos(x) y = Add(a, n) }""", domains=["ai.onnx.contrib"])
+    model = parse(
+        """g (float[4] x) => (float[4] y) {
+        a = Relu(x) n, p = ai.onnx.contrib.NegPos(x) y = Add(a, n) }""",
+        domains=["ai.onnx.contrib"],
+    )
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("n", 1, [4]))
     session = Session(transform(model, strict=True), custom_ops=[extensions.get_library_path()])
     assert_same(session.run(None, {"x": X}), [X])

@@ -6,12 +6,28 @@ import onnx.inliner
 import onnx_ir as ir
 import pytest
 
-from helpers import X, Toy, assert_same, chain, normal, parse, placed, reasons, survives, with_weights
+from helpers import (
+    Toy,
+    X,
+    assert_same,
+    chain,
+    normal,
+    parse,
+    placed,
+    reasons,
+    survives,
+    with_weights,
+)
 from onnxifi_py import OnnxifiError, OnnxifiWarning, Session, transform
 
 
 def test_every_node_is_in_one_region_or_has_a_reason():
-    part = survives(chain("Relu", "Neg", "Tanh", "Abs", "Relu"), Toy("Relu", "Neg", "Abs"), regions=2, deny=["abs"])
+    part = survives(
+        chain("Relu", "Neg", "Tanh", "Abs", "Relu"),
+        Toy("Relu", "Neg", "Abs"),
+        regions=2,
+        deny=["abs"],
+    )
     assert placed(part) == [["n0", "n1"], ["n4"]]
     assert reasons(part) == {"n2": "not among the backend's ops", "n3": "denied"}
     assert [(r.backend, r.inputs, r.outputs) for r in part.regions] == [
@@ -67,7 +83,9 @@ def test_later_backends_take_what_earlier_ones_leave():
     ]
 
 
-@pytest.mark.parametrize("form", [lambda m: m.graph, ir.from_proto, lambda m: m.SerializeToString()])
+@pytest.mark.parametrize(
+    "form", [lambda m: m.graph, ir.from_proto, lambda m: m.SerializeToString()]
+)
 def test_a_model_may_come_in_any_form(form):
     part = transform(form(chain("Relu", "Neg")), Toy("Relu"))
     assert placed(part) == [["n0"]]
@@ -80,7 +98,9 @@ def test_a_bare_graph_gets_an_opset_that_its_nodes_fit():
 
 
 def test_the_callers_ir_model_is_not_changed():
-    model = ir.from_proto(with_weights(parse("g (float[N] x) => (y) { a = Add(x, w) y = Neg(a) }"), w=normal(400)))
+    model = ir.from_proto(
+        with_weights(parse("g (float[N] x) => (y) { a = Add(x, w) y = Neg(a) }"), w=normal(400))
+    )
     before = ir.to_proto(model)
     assert transform(model, Toy("Add")).model.functions
     assert ir.to_proto(model) == before
@@ -89,9 +109,16 @@ def test_the_callers_ir_model_is_not_changed():
 def test_the_same_input_gives_the_same_bytes():
     from helpers import python
 
-    onnx.save(with_weights(parse("""g (float[400] x) => (float[400] y) {
+    onnx.save(
+        with_weights(
+            parse("""g (float[400] x) => (float[400] y) {
         a = Add(x, u) b = Mul(x, v) c = Tanh(a) d = Sum(c, b, w, u) y = Neg(d) }"""),
-        u=normal(400), v=normal(400), w=normal(400)), "m.onnx")
+            u=normal(400),
+            v=normal(400),
+            w=normal(400),
+        ),
+        "m.onnx",
+    )
     code = "import onnxifi_py as o; print(o.transform('m.onnx', deny='Tanh').model.SerializeToString())"
     runs = [python(code, PYTHONHASHSEED=seed).out for seed in "12"]
     assert runs[0] == runs[1]
@@ -110,14 +137,16 @@ def test_partitioning_again_starts_from_the_original_graph():
 def test_offload_nodes_are_undone_by_onnxs_own_inliner():
     part = transform(chain("Relu", "Tanh", "Neg"), Toy("Relu", "Neg"))
     assert [node.domain for node in part.model.graph.node] == ["onnxifi", "", "onnxifi"]
-    assert {value.name for value in part.model.graph.value_info} == {"v0"}
+    assert {value.name for value in part.model.graph.value_info} == {"v0", "v1"}
     inlined = onnx.inliner.inline_local_functions(part.model)
     assert [node.op_type for node in inlined.graph.node] == ["Relu", "Tanh", "Neg"]
 
 
 @pytest.mark.parametrize("op", ["LayerNormalization", "SimplifiedLayerNormalization"])
 def test_stock_onnxruntime_survives_its_own_layer_norms_in_a_function(op):
-    model = parse(f"g (float[4] x) => (float[4] y) <float[4] s = {{1,2,3,4}}> {{ y = {op}(x, s) }}", opset=13)
+    model = parse(
+        f"g (float[4] x) => (float[4] y) <float[4] s = {{1,2,3,4}}> {{ y = {op}(x, s) }}", opset=13
+    )
     survives(model, Toy(op), regions=1)
 
 
@@ -135,7 +164,9 @@ def test_flops_and_bytes_are_what_a_person_would_count():
 
 
 def test_metadata_doc_strings_and_the_order_of_ports_survive():
-    model = parse("g (float[4] z, float[4] x) => (float[4] y, float[4] a) { a = Relu(x) y = Sub(a, z) }")
+    model = parse(
+        "g (float[4] z, float[4] x) => (float[4] y, float[4] a) { a = Relu(x) y = Sub(a, z) }"
+    )
     model.doc_string, model.graph.doc_string, model.producer_name = "about", "graph", "me"
     model.graph.node[0].doc_string = model.graph.input[0].doc_string = "note"
     model.graph.node[0].metadata_props.add(key="line", value="7")

@@ -59,7 +59,7 @@ class OnnxRuntime(Backend):
         options = self._options(subgraph)
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        files = {}
+        files: dict[str, np.ndarray] = {}
         for tensor in model.graph.initializer:
             if weight := subgraph.weights.get(tensor.name):
                 files[name := f"weight{len(files)}"] = weight.raw()
@@ -70,13 +70,17 @@ class OnnxRuntime(Backend):
                 list(files), buffers, [buffer.nbytes for buffer in buffers]
             )
         providers = self._providers or ["CPUExecutionProvider"]
-        session = ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=False)
+        session = ort.InferenceSession(
+            model.SerializeToString(), options, providers, enable_fallback=False
+        )
         return session, files
 
     def _options(self, subgraph: Subgraph) -> Any:
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL
-        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+        options.add_session_config_entry(
+            "session.use_external_initializer_file_buffers_directly", "1"
+        )
         if not subgraph.alone:
             # Threads that go on spinning after a run would starve the next piece's engine.
             options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -86,7 +90,9 @@ class OnnxRuntime(Backend):
             try:
                 options.register_custom_ops_library(library)
             except Exception as error:
-                raise OnnxifiError(f"Custom-op library {library} cannot be loaded: {error}") from None
+                raise OnnxifiError(
+                    f"Custom-op library {library} cannot be loaded: {error}"
+                ) from None
         return options
 
 
@@ -109,7 +115,9 @@ class _Runner:
 
 
 def _beyond_numpy(type_text: str) -> bool:
-    return any(word in type_text for word in ("bfloat", "float8", "float6", "float4", "int4)", "int2)"))
+    return any(
+        word in type_text for word in ("bfloat", "float8", "float6", "float4", "int4)", "int2)")
+    )
 
 
 def _to_value(array: np.ndarray) -> Any:
@@ -133,7 +141,9 @@ def _to_array(value: Any) -> np.ndarray:
 def _is_tiny(subgraph: Subgraph) -> bool:
     graph = subgraph.skeleton.graph
     tensors = [value.type.tensor_type for value in (*graph.input, *graph.output)]
-    if all(tensor.elem_type in (onnx.TensorProto.INT64, onnx.TensorProto.BOOL) for tensor in tensors):
+    if all(
+        tensor.elem_type in (onnx.TensorProto.INT64, onnx.TensorProto.BOOL) for tensor in tensors
+    ):
         return not subgraph.weights
     return not subgraph.weights and all(
         tensor.HasField("shape") and 0 < math.prod(d.dim_value for d in tensor.shape.dim) < _TINY
@@ -154,11 +164,15 @@ def _newest() -> tuple[int, int]:
 
     def loads(opset: int, ir_version: int) -> bool:
         header = f'<ir_version: {ir_version}, opset_import: ["": {opset}]>'
-        model = onnx.parser.parse_model(header + "g (float x) => (float y) { y = Not(x) }".replace("float", "bool"))
+        model = onnx.parser.parse_model(
+            header + "g (float x) => (float y) { y = Not(x) }".replace("float", "bool")
+        )
         options = ort.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = _FATAL, 1
         try:
-            ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False)
+            ort.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+            )
         except Exception:
             return False
         return True

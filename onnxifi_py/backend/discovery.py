@@ -46,8 +46,9 @@ def load_backend(spec: Spec) -> Backend:
 
 
 def load_backends(specs: Spec | Iterable[Spec]) -> list[Backend]:
-    several = isinstance(specs, Iterable) and not isinstance(specs, str)
-    return [load_backend(spec) for spec in (specs if several else [specs])]  # type: ignore[union-attr,list-item]
+    if isinstance(specs, str) or not isinstance(specs, Iterable):
+        return [load_backend(specs)]
+    return [load_backend(spec) for spec in specs]
 
 
 def from_file(name: str, options: Mapping[str, str]) -> Backend:

@@ -19,7 +19,9 @@ def backends(as_json: options.Json = False) -> None:
         try:
             parameters = inspect.signature(backend_class(name)).parameters
             row["options"] = list(parameters)
-            if all(p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            if all(
+                p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in parameters.values()
+            ):
                 row["ops"] = len(load_backend(name).supported_ops())
         except OnnxifiError as error:
             row |= {"available": False, "reason": str(error)}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxifi_py.errors import OnnxifiError, gist
+from onnxifi_py.progress import announce
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,15 +25,17 @@ def model_path(argument: str) -> Path:
     if not file:
         raise OnnxifiError(f"Name the model's file too: {_HUB}OWNER/REPO/PATH.onnx.")
     try:
-        import huggingface_hub.utils
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.utils.tqdm import disable_progress_bars
     except ImportError:
         raise OnnxifiError(f"{_HUB} needs huggingface_hub. Install the 'hub' extra.") from None
     import onnx
 
     def fetch(name: str) -> Path:
-        return Path(huggingface_hub.hf_hub_download(f"{owner}/{repo}", name))
+        return Path(hf_hub_download(f"{owner}/{repo}", name))
 
-    huggingface_hub.utils.disable_progress_bars()
+    announce(f"Fetching {argument}")
+    disable_progress_bars()
     try:
         path = fetch(file)
         tensors = onnx.load(path, load_external_data=False).graph.initializer

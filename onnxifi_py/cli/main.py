@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated
 
 import typer
@@ -17,7 +17,7 @@ from onnxifi_py.cli.run import run
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.wording import printable
 
-_COMMANDS = {"cut": cut, "run": run, "backends": backends}
+_COMMANDS: dict[str, Callable[..., None]] = {"cut": cut, "run": run, "backends": backends}
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 Model = Annotated[
-    str, Argument(metavar="MODEL", help="An .onnx file, or hf://OWNER/REPO/FILE.", show_default=False)
+    str,
+    Argument(metavar="MODEL", help="An .onnx file, or hf://OWNER/REPO/FILE.", show_default=False),
 ]
 Backends = Annotated[
     list[str] | None,

@@ -22,7 +22,9 @@ def run(
     check: Annotated[
         bool, Option("--check", help="Compare with the uncut model on onnxruntime.")
     ] = False,
-    tolerance: Annotated[float, Option(min=0, help="The relative error that --check allows.")] = 1e-4,
+    tolerance: Annotated[
+        float, Option(min=0, help="The relative error that --check allows.")
+    ] = 1e-4,
     deny: options.Deny = None,
     custom_ops: options.CustomOps = None,
     strict: options.Strict = False,
@@ -69,6 +71,8 @@ def run(
         options.print_json(summary)
     else:
         print(f"{partition_report(part, path.name)}\n\n" if part else "", end="")
-        print(run_report(summary, generated=given is None) + (f"\nWrote {output}" if output else ""))
+        print(
+            run_report(summary, generated=given is None) + (f"\nWrote {output}" if output else "")
+        )
     if summary.get("ok") is False:
         raise Exit(1)

@@ -16,7 +16,11 @@ def error(result: Any, reference: Any) -> float:
     """
     if isinstance(reference, dict):
         same_keys = isinstance(result, dict) and result.keys() == reference.keys()
-        return error([result[key] for key in reference], [*reference.values()]) if same_keys else math.inf
+        return (
+            error([result[key] for key in reference], [*reference.values()])
+            if same_keys
+            else math.inf
+        )
     if isinstance(reference, list):
         if not isinstance(result, list) or len(result) != len(reference):
             return math.inf

@@ -43,7 +43,7 @@ class Costs:
 
     def bytes(self, name: str) -> int:
         dtype = numpy_type(self._types.get(name, UNKNOWN))
-        plain = dtype is not None and dtype != object
+        plain = dtype is not None and dtype.kind != "O"
         bits = ir.DataType.from_numpy(dtype).bitwidth if plain and dtype else 32
         return math.ceil(math.prod(self.shape(name)) * bits / 8)
 

@@ -41,8 +41,8 @@ def flatten(model: onnx.ModelProto, keep: Callable[[FunctionProto], bool]) -> li
     kept = [f for f in model.functions if f.domain != OFFLOAD_DOMAIN]
     refill(model.functions, kept if len(flattener.inlined) < len(model.functions) else ())
     opsets = {"": onnx.defs.onnx_opset_version()} if not model.opset_import else {}
-    for owner in (*flattener.inlined.values(), model):
-        opsets |= {_domain(opset.domain): opset.version for opset in owner.opset_import}
+    for imports in (*(f.opset_import for f in flattener.inlined.values()), model.opset_import):
+        opsets |= {_domain(opset.domain): opset.version for opset in imports}
     opsets.pop(OFFLOAD_DOMAIN, None)
     refill(model.opset_import, (onnx.helper.make_opsetid(*item) for item in opsets.items()))
     return flattener.offloaded
@@ -91,7 +91,8 @@ class _Flattener:
     def graph(self, graph: GraphProto, outer: ChainMap[str, str]) -> None:
         local: dict[str, str] = {"": ""}
         tensors = [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
-        for holder in (*graph.input, *tensors):
+        holders: list[onnx.ValueInfoProto | onnx.TensorProto] = [*graph.input, *tensors]
+        for holder in holders:
             if holder.name not in local:
                 local[holder.name] = self._values.claim(holder.name)
             holder.name = local[holder.name]

@@ -63,7 +63,7 @@ def resolve_op(written: str, also: Collection[str] = ()) -> str:
     if name in known:
         return name
     spellings = {op.rpartition(":")[2].lower(): op for op in sorted(known)}
-    spellings |= {op.lower(): op for op in sorted(known)}
+    spellings |= {op.lower().replace("::", dot): op for op in sorted(known) for dot in ("::", ".")}
     if name.lower() in spellings:
         return spellings[name.lower()]
     if "::" in name and op and not name.startswith("ai.onnx"):

@@ -75,7 +75,8 @@ class Weight:
     def raw(self) -> np.ndarray:
         """Its bytes as ONNX lays them out, read-only, mapped from disk where they lie there."""
         data = self.source.load() if isinstance(self.source, Span) else self.source
-        return np.frombuffer(data, np.uint8)
+        array = np.frombuffer(data, np.uint8)
+        return array.copy() if array.ctypes.data % math.ceil(self.dtype.itemsize) else array
 
     def numpy(self) -> np.ndarray:
         if self.dtype.bitwidth < 8:
@@ -142,7 +143,9 @@ def take(tensor: TensorProto, model_path: Path, *, leave: bool = False) -> Weigh
         except ValueError:
             source = b""
         if len(source) != size:
-            problem = f"Tensor {tensor.name!r} holds {len(source)} bytes, but its shape needs {size}"
+            problem = (
+                f"Tensor {tensor.name!r} holds {len(source)} bytes, but its shape needs {size}"
+            )
             raise OnnxifiError(f"{problem}. Download or export the model again.")
     _clear_data(tensor)
     tensor.data_location = TensorProto.EXTERNAL
@@ -196,8 +199,8 @@ def _other_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
     sparse = list(model.graph.sparse_initializer)
     training = [g for info in model.training_info for g in (info.initialization, info.algorithm)]
     items = [item for function in model.functions for item in function.attribute_proto]
-    for holder in (model.graph, *model.functions, *training):
-        items += [item for node in all_nodes(holder.node) for item in node.attribute]
+    for nodes in (*(g.node for g in (model.graph, *training)), *(f.node for f in model.functions)):
+        items += [item for node in all_nodes(nodes) for item in node.attribute]
     for graph in (*training, *(item.g for item in items if item.HasField("g"))):
         yield from graph.initializer
         sparse += graph.sparse_initializer

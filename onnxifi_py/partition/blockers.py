@@ -29,7 +29,9 @@ def crossing_bytes(plan: Plan, costs: Costs) -> int:
     for claims, group in plan.groups:
         model, readers = claims.model, group[0].graph.readers
         inside = set(group)
-        crossing.update(n for n in reads_of(group) if n in model.producer and n not in model.constants)
+        crossing.update(
+            n for n in reads_of(group) if n in model.producer and n not in model.constants
+        )
         crossing.update(n for n in outputs_of(group) if not inside.issuperset(readers.get(n, ())))
     return sum(map(costs.bytes, crossing))
 

@@ -76,7 +76,9 @@ class Claims:
 
     def _ask(self, node: Node) -> str | None:
         if self._view is not None and node not in self._answers:
-            self._answers[node] = self._safely(self.backend.why_unsupported, self._view()[node.name])
+            self._answers[node] = self._safely(
+                self.backend.why_unsupported, self._view()[node.name]
+            )
         return self._answers.get(node)
 
     def _safely(self, hook: Callable[..., str | None], argument: object) -> str | None:

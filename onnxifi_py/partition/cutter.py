@@ -91,7 +91,11 @@ class Cutter:
             groups = [tie.nodes for tie in ties]
             leader = leaders(groups) | fixed
             # A path that leaves tied nodes and comes back must join them, or they cannot go.
-            loops = [c for c in nx.strongly_connected_components(contract(self.dag, leader)) if len(c) > 1]
+            loops = [
+                c
+                for c in nx.strongly_connected_components(contract(self.dag, leader))
+                if len(c) > 1
+            ]
             stuck = {node for loop in loops if not loop <= accepted for node in loop}
             if not stuck:
                 groups += map(in_order, loops)

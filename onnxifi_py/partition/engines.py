@@ -55,7 +55,9 @@ class Engines:
             except Exception:
                 last = subgraph.members[-1] if subgraph.members else None
                 what = f"node {last.name!r} ({last.op})" if last else "the model"
-                hint = " If it is a custom op, pass its library." if last and "::" in last.op else ""
+                hint = (
+                    " If it is a custom op, pass its library." if last and "::" in last.op else ""
+                )
                 raise OnnxifiError(f"No engine can run {what}: {gist(error)}{hint}") from error
 
     def fold(self, names: Sequence[str]) -> Sequence[np.ndarray]:

@@ -97,7 +97,9 @@ class _Wrapper:
         """Keep the declarations of values that are still there, and add those at the cuts."""
         model, results = self._model, set(graph.outputs)
         present = {n: None for node in target.node for n in node.output if n not in results}
-        kept = (v for v in graph.proto.value_info if v.name in present or v.name in model.initializers)
+        kept = (
+            v for v in graph.proto.value_info if v.name in present or v.name in model.initializers
+        )
         declared = {value.name: value for value in kept}
         declared |= {name: port(model, name) for name in present if name in self._ports}
         refill(target.value_info, (value for value in declared.values() if is_known(value.type)))
@@ -105,7 +107,9 @@ class _Wrapper:
 
 def _define(function: onnx.FunctionProto, region: Region) -> None:
     model = region.source
-    nodes = in_order([*model.weight_chain(reads_of(region.members), region.copies), *region.members])
+    nodes = in_order(
+        [*model.weight_chain(reads_of(region.members), region.copies), *region.members]
+    )
     function.input.extend(reads_of(nodes))
     function.output.extend(region.outputs)
     function.node.extend(node.proto for node in nodes)
@@ -134,7 +138,9 @@ def unwrap(model: Model, offloaded: Sequence[Offloaded]) -> list[Region]:
     for number, entry in enumerate(offloaded):
         try:
             backend = entry.metadata[_BACKEND]
-            options = {str(k): str(v) for k, v in json.loads(entry.metadata.get(_OPTIONS, "{}")).items()}
+            options = {
+                str(k): str(v) for k, v in json.loads(entry.metadata.get(_OPTIONS, "{}")).items()
+            }
         except (KeyError, ValueError, AttributeError, RecursionError):
             problem = f"Offload node {number} does not say which backend runs it"
             raise OnnxifiError(f"{problem}. Partition the model again.") from None

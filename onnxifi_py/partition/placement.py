@@ -9,7 +9,7 @@ from functools import cache, partial
 from onnxifi_py.backend.contract import Backend
 from onnxifi_py.model.index import Graph, Model, Node
 from onnxifi_py.model.inference import refine
-from onnxifi_py.model.types import UNKNOWN, has_rank
+from onnxifi_py.model.types import UNKNOWN, has_rank, is_static
 from onnxifi_py.model.view import view
 from onnxifi_py.partition.claims import DENIED, NOT_LISTED, Claims
 from onnxifi_py.partition.cutter import Cutter, Group
@@ -58,7 +58,7 @@ class Placer:
             plan = self.plan()
         while True:
             regions = [claims.region(group) for claims, group in plan.groups]
-            verdicts = []
+            verdicts: list[bool] = []
             for (claims, _), region in zip(plan.groups, regions, strict=True):
                 announce(f"Asking {region.backend} about region {len(verdicts) + 1}/{len(regions)}")
                 verdicts.append(claims.review(region, self.engines.fold))
@@ -69,8 +69,9 @@ class Placer:
     def _types_fell_short(self, plan: Plan) -> bool:
         """Whether a node stayed behind that better shape inference might offload."""
         types = self.model.types
+        known = is_static if all(is_static(types[n]) for n in self.model.graph.inputs) else has_rank
         return any(
-            not has_rank(types.get(name, UNKNOWN)) or any("dynamic" in r for r in reasons)
+            not known(types.get(name, UNKNOWN))
             for node, reasons in plan.reasons.items()
             if not {DENIED, NOT_LISTED}.issuperset(reasons)
             for name in (*node.reads, *node.writes)

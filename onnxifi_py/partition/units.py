@@ -20,7 +20,9 @@ def quantized_units(model: Model, nodes: Iterable[Node]) -> list[list[Node]]:
         if node is None or node.constant or node.op in DEQUANTIZE | QUANTIZE:
             continue
         sources = filter(None, map(model.producer.get, node.proto.input))
-        before = [s for s in sources if s.op in DEQUANTIZE and (s.constant or s.graph is node.graph)]
+        before = [
+            s for s in sources if s.op in DEQUANTIZE and (s.constant or s.graph is node.graph)
+        ]
         after = [
             reader
             for name in node.writes

@@ -11,7 +11,6 @@ import networkx as nx
 from onnxifi_py.backend.contract import Backend
 from onnxifi_py.errors import OnnxifiError, complain, gist
 from onnxifi_py.model.index import Graph, Node
-from onnxifi_py.model.subgraph import Subgraph, outputs_of
 from onnxifi_py.partition.bisection import culprits
 from onnxifi_py.partition.cutter import Cutter, Group, Tie
 from onnxifi_py.partition.engines import Engines, why_not_compiled
@@ -54,7 +53,11 @@ class Builder:
             raise OnnxifiError(f"{problem}. Partition the model again.") from None
 
     def _compile(
-        self, region: Region, backend: Backend, moved: defaultdict[str, dict[Node, str]], alone: bool
+        self,
+        region: Region,
+        backend: Backend,
+        moved: defaultdict[str, dict[Node, str]],
+        alone: bool,
     ) -> list[Region]:
         """Compile the region, or else return what is left of it without the nodes at fault."""
         engines, fold = self._engines, self._engines.fold
@@ -81,7 +84,9 @@ class Builder:
         return [region.with_members(group) for group in groups]
 
     def _holds_region(self, node: Node) -> bool:
-        return bool(node.bodies) and any(inner.graph in self._by_graph for inner in [*node.walk()][1:])
+        return bool(node.bodies) and any(
+            inner.graph in self._by_graph for inner in [*node.walk()][1:]
+        )
 
     def _program(self, graph: Graph, outer: Sequence[str], *, alone: bool = False) -> Program:
         model, pieces = self._model, self._by_graph.get(graph, {})

@@ -76,7 +76,9 @@ def control_flow(
     def run(*values: Any) -> Sequence[Any]:
         given = dict(zip(inputs, values, strict=True))
         try:
-            results = runner(settings, bodies, [given.get(n) for n in own], [given[n] for n in outer])
+            results = runner(
+                settings, bodies, [given.get(n) for n in own], [given[n] for n in outer]
+            )
         except ValueError as error:
             raise OnnxifiError(f"{node.op} node {node.name!r} cannot run: {error}.") from error
         return without_trips(*values) if results is None else [*itertools.compress(results, named)]

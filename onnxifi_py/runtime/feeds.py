@@ -25,7 +25,9 @@ class Feeds:
 
     def __call__(self, feed: Mapping[str, Any]) -> list[Any]:
         if not isinstance(feed, Mapping):
-            raise OnnxifiError(f"Inputs must be a dict of names to arrays, not {type(feed).__name__}.")
+            raise OnnxifiError(
+                f"Inputs must be a dict of names to arrays, not {type(feed).__name__}."
+            )
         for name in feed:
             if name not in self._types:
                 raise OnnxifiError(
@@ -60,7 +62,9 @@ class Feeds:
             return value
         try:  # like onnxruntime, convert plain lists and nothing else
             plain = isinstance(value, list | tuple | int | float | str)
-            array = np.asarray(value.numpy() if hasattr(value, "is_tensor") else value, dtype if plain else None)
+            array = np.asarray(
+                value.numpy() if hasattr(value, "is_tensor") else value, dtype if plain else None
+            )
         except (ValueError, TypeError, OverflowError, RuntimeError) as error:
             raise OnnxifiError(f"Input {name!r} is not an array of {dtype}: {error}.") from None
         if dtype.kind == "O" and array.dtype.kind in "US":

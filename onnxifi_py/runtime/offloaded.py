@@ -37,7 +37,11 @@ def compile_guarded(backend: Backend, subgraph: Subgraph) -> Compiled:
 
 
 def _own(value: Any) -> Any:
-    return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else deepcopy(value)
+    return (
+        np.array(value, order="C")
+        if isinstance(value, np.ndarray | np.generic)
+        else deepcopy(value)
+    )
 
 
 class OffloadedPiece:
@@ -86,7 +90,9 @@ class OffloadedPiece:
                 except Exception as again:
                     error = again
             first = self.region.members[0].name
-            problem = f"Backend {self.region.backend!r} failed in the region that starts at {first!r}"
+            problem = (
+                f"Backend {self.region.backend!r} failed in the region that starts at {first!r}"
+            )
             complain(f"{problem}: {gist(error)}", "it runs on the fallback", strict=self._strict)
             self._run, self.offloaded = self._fallback, False
         return outputs

@@ -107,7 +107,9 @@ class Session:
 
     def get_inputs(self) -> list[NodeArg]:
         source = self.source
-        return [_arg(source, v) for v in source.proto.graph.input if v.name not in source.initializers]
+        return [
+            _arg(source, v) for v in source.proto.graph.input if v.name not in source.initializers
+        ]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         source = self.source
@@ -136,7 +138,9 @@ def _arg(model: Model, value: onnx.ValueInfoProto) -> NodeArg:
     if shape is None:
         shape = found
     elif found is not None and len(found) == len(shape):
-        shape = tuple(b if isinstance(b, int) or a is None else a for a, b in zip(shape, found, strict=True))
+        shape = tuple(
+            b if isinstance(b, int) or a is None else a for a, b in zip(shape, found, strict=True)
+        )
     type_ = value.type if is_known(value.type) else inferred
     return NodeArg(value.name, type_text(type_), list(shape or ()))
 

@@ -41,7 +41,9 @@ class OpenVino(Backend):
             )
         present = ["CPU"] if self.device == "CPU" else _core().available_devices
         if self.device not in present and f"{self.device}.0" not in present:
-            raise OnnxifiError(f"OpenVINO has no device {device!r} here, only {', '.join(present)}.")
+            raise OnnxifiError(
+                f"OpenVINO has no device {device!r} here, only {', '.join(present)}."
+            )
         capabilities = _core().get_property(self.device, "OPTIMIZATION_CAPABILITIES")
         if _CAPABILITY[self.precision] not in capabilities:
             lacking = f"OpenVINO's {self.device} cannot compute in {self.precision}"
@@ -52,7 +54,10 @@ class OpenVino(Backend):
         self._config: dict[str, object] = {"INFERENCE_PRECISION_HINT": self.precision}
         if self.device == "CPU":
             # By default it rounds activations and attention caches to 8 bits where it can.
-            self._config |= {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0, "KV_CACHE_PRECISION": self.precision}
+            self._config |= {
+                "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+                "KV_CACHE_PRECISION": self.precision,
+            }
             self._config["ENABLE_CPU_PINNING"] = False
 
     def supported_ops(self) -> Collection[str]:
@@ -85,7 +90,8 @@ class OpenVino(Backend):
 
 def _cause(error: Exception) -> str:
     """The engine's message, without source locations and dumps of nodes."""
-    noise = r"Exception from|Check '|While validating|FrontEnd API|Summary:|To facilitate|https?:|Model wasn't|-- Conv"
+    noise = "Exception from|Check '|While validating|FrontEnd API|Summary:|To facilitate|http"
+    noise += "|Model wasn't|-- Conv"
     lines = [line.strip() for line in str(error).splitlines()]
     kept = [line for line in lines if line and not re.match(noise, line)]
     return re.sub(r" Operation name: .*", "", (kept or [str(error)])[-1])[:200]

@@ -52,7 +52,9 @@ def convert(core: Any, subgraph: Subgraph, *, with_weights: bool) -> Converted:
             tensor.ClearField("data_location")
             tensor.raw_data = weights.pop(tensor.name).raw().tobytes()
         elif tensor.name in weights:
-            graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+            graph.input.append(
+                onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            )
             del graph.initializer[index]
     for value in graph.output:
         value.ClearField("type")  # or the reader would convert to it, and hide a disagreement
@@ -94,5 +96,7 @@ def _check_outputs(model: Any, graph: onnx.GraphProto) -> None:
         sizes = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]
         if found.get_element_type() != TYPES.get(_T(tensor.elem_type)):
             raise RuntimeError(f"it gives {found.get_element_type().get_type_name()} results")
-        if tensor.HasField("shape") and not found.get_partial_shape().compatible(ov.PartialShape(sizes)):
+        if tensor.HasField("shape") and not found.get_partial_shape().compatible(
+            ov.PartialShape(sizes)
+        ):
             raise RuntimeError("it gives another shape than ONNX defines")

@@ -46,7 +46,12 @@ _MOVES = frozenset(
 _PICKS = frozenset("Clip Max MaxPool Min ReduceMax ReduceMin Relu Sign TopK".split())
 _COMPARES = frozenset("Equal Greater GreaterOrEqual Less LessOrEqual".split())
 _BITWISE = frozenset("BitwiseAnd BitwiseNot BitwiseOr BitwiseXor".split())
-_IN_32_BITS = _MOVES | _COMPARES | _BITWISE | {"Abs", "Add", "Cast", "Max", "Min", "Mul", "Neg", "Range", "Sub"}
+_IN_32_BITS = (
+    _MOVES
+    | _COMPARES
+    | _BITWISE
+    | {"Abs", "Add", "Cast", "Max", "Min", "Mul", "Neg", "Range", "Sub"}
+)
 _POSITIONS = frozenset("ArgMax ArgMin NonMaxSuppression NonZero".split())
 _QUANTISED = ("Quantize", "QLinear", "Dequantize", "MatMulInteger", "ConvInteger", "MatMulNBits")
 
@@ -131,7 +136,10 @@ def _facts(node: ir.Node) -> _Facts:
             for value in each.outputs:
                 if value.is_graph_output() or any(u.graph is not graph for u in value.consumers()):
                     facts.counted.add(value)
-            if any(v in facts.counted for v in each.outputs) or each.op_type not in {*_BOUND, "Equal"}:
+            if any(v in facts.counted for v in each.outputs) or each.op_type not in {
+                *_BOUND,
+                "Equal",
+            }:
                 facts.counted.update(_data_inputs(each))
     found: _Facts = graph.meta["openvino.integers"]
     return found
@@ -164,7 +172,11 @@ def _result_bound(node: ir.Node, position: int, facts: _Facts) -> float:
         return _DIMENSION
     if op == "ConstantOfShape":
         fill = node.attributes.get_tensor("value")
-        return 0 if fill is None else _leaf_bound(ir.Value(const_value=fill, type=ir.TensorType(fill.dtype)))
+        return (
+            0
+            if fill is None
+            else _leaf_bound(ir.Value(const_value=fill, type=ir.TensorType(fill.dtype)))
+        )
     if op not in _BOUND or _type_bound(value) < math.inf:
         return _type_bound(value)
     bounds = [facts.of(source) for source in _data_inputs(node)]

@@ -45,7 +45,9 @@ def guard_indices(model: Any) -> bool:
         else:
             axes = op.input_value(2) if kind == "Gather" else np.array(op.get_attributes()["axis"])
         size = ops.gather(ops.shape_of(data, indices.get_element_type()), axes, 0)
-        in_range = ops.logical_and(ops.less(indices, size), ops.less_equal(ops.negative(size), indices))
+        in_range = ops.logical_and(
+            ops.less(indices, size), ops.less_equal(ops.negative(size), indices)
+        )
         flat = ops.reshape(in_range, [-1], special_zero=False)
         # One more element, since a reduction over none is not to be trusted.
         checks.append(ops.reduce_logical_and(ops.concat([flat, ops.constant([True])], 0), [0]))

@@ -40,7 +40,11 @@ OPS = frozenset(
 # The only values of these attributes that it gets right.
 _ONLY: dict[str, dict[str, tuple[object, ...]]] = {
     "Attention": {"left_window_size": (-1,), "right_window_size": (-1,)},
-    "Resize": {"antialias": (0,), "exclude_outside": (0,), "keep_aspect_ratio_policy": ("stretch",)},
+    "Resize": {
+        "antialias": (0,),
+        "exclude_outside": (0,),
+        "keep_aspect_ratio_policy": ("stretch",),
+    },
     "RoiAlign": {"mode": ("avg",)},
     "SpaceToDepth": {"mode": ("DCR",)},
 }
@@ -131,7 +135,9 @@ def _pooling(node: ir.Node) -> str | None:
     kernel = attribute(node, "kernel_shape")
     ends = (attribute(node, "pads") or [0] * 2 * len(kernel))[len(kernel) :]
     strides = attribute(node, "strides") or [1] * len(kernel)
-    overshoots = any(end + stride > size for end, stride, size in zip(ends, strides, kernel, strict=True))
+    overshoots = any(
+        end + stride > size for end, stride, size in zip(ends, strides, kernel, strict=True)
+    )
     if attribute(node, "ceil_mode") and (dilated or overshoots):
         return "ceil_mode places the last window wrongly"
     return None
@@ -207,3 +213,12 @@ def _tile(node: ir.Node) -> str | None:
 def _reduction(node: ir.Node) -> str | None:
     dtype = node.outputs[0].dtype
     return "integer reductions are fused wrongly" if dtype and dtype.is_integer() else None
+
+
+@_rule("PRelu")
+def _prelu(node: ir.Node) -> str | None:
+    slope = _constant(node, 1)
+    if slope is None:
+        return "a computed slope may be broadcast wrongly"
+    by_channel = slope.ndim == 1 and slope.size > 1 and _rank(node, 0) != 2
+    return "a slope for the last axis would be applied to the second" if by_channel else None

@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxifi_backends.profile.rule import Rule, type_name
-from onnxifi_py import OnnxifiError, load_backend, resolve_op, suggest
+from onnxifi_py import OnnxifiError, load_backend, resolve_op, standard_ops, suggest
 
 MAX_BYTES = 1 << 20
 FORMAT_VERSION = 1
@@ -48,10 +48,9 @@ def read_profile(path: Path) -> Rules:
 
 
 def _op(written: str) -> str:
-    try:
-        return resolve_op(written)
-    except OnnxifiError:  # onnxruntime's own ops are commonly written without their domain
-        return resolve_op(written, load_backend("onnxruntime").supported_ops())
+    if written in standard_ops():
+        return written
+    return resolve_op(written, load_backend("onnxruntime").supported_ops())  # knows contrib ops
 
 
 def _names(text: str) -> list[str]:
@@ -94,7 +93,7 @@ def _known(table: Mapping[str, Any], keys: Collection[str], kind: str) -> dict[s
     spellings = {key.lower(): key for key in keys}
     for key in table:
         if key.lower().replace("-", "_") not in spellings:
-            hint = suggest(key, keys) or f" Choose from: {', '.join(keys) or 'none'}."
+            hint = suggest(key, keys) or f" Choose from: {', '.join(sorted(keys)) or 'none'}."
             raise OnnxifiError(f"there is no {kind} {key!r}.{hint}")
     return {spellings[key.lower().replace("-", "_")]: value for key, value in table.items()}
 
@@ -114,7 +113,10 @@ def _checked(op: str, rule: Rule) -> Rule:
     inputs = {formal.name for schema in schemas for formal in schema.inputs}
     named = _known({name: None for name in rule.constant if isinstance(name, str)}, inputs, "input")
     known = sorted({name for schema in schemas for name in schema.attributes})
-    constant = [*named, *(index for index in rule.constant if isinstance(index, int))]
+    constant: list[int | str] = [
+        *named,
+        *(index for index in rule.constant if isinstance(index, int)),
+    ]
     return replace(rule, constant=constant, attributes=_known(rule.attributes, known, "attribute"))
 
 

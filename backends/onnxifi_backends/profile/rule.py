@@ -40,11 +40,11 @@ class Rule:
         formals = _formal_inputs(node)
         for index, value in enumerate(node.inputs):
             formal = formals[min(index, len(formals) - 1)] if formals else None
-            name = formal.name if formal else index
+            label = formal.name if formal else index
             if value is None:
                 continue
-            if value.const_value is None and (index in self.constant or name in self.constant):
-                yield f"input {name} is not constant"
+            if value.const_value is None and (index in self.constant or label in self.constant):
+                yield f"input {label} is not constant"
             # A constant shape or list of axes is a setting of the op, not data for the device.
             if value.const_value is None or not (formal and _is_setting(formal)):
                 yield from self._tensor_objections(value)

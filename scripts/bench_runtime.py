@@ -1,0 +1,78 @@
+"""What Session costs beside the engines' own calls.
+
+python scripts/bench_runtime.py
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import onnx
+import onnxruntime
+import openvino
+
+import corpus
+from onnxifi_py import Session, transform
+from onnxifi_py.measure.timing import race
+from synthetic import chain
+
+
+def show(
+    label: str, ours: Callable[[], object], theirs: Callable[[], object], target: float
+) -> None:
+    times = race({"ours": ours, "theirs": theirs}, seconds=12)
+    a, b = (timing.median * 1e3 for timing in times.values())
+    print(f"{label}: {a:.3f} ms against {b:.3f} ms, {a / b:.2f}x (target {target}x)", flush=True)
+
+
+def direct(model: str | bytes, feed: corpus.Feed) -> Callable[[], object]:
+    """OpenVINO at its quickest: shared inputs, and results left in its own buffers."""
+    core = openvino.Core()
+    compiled = core.compile_model(
+        core.read_model(model), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+    )
+    request = compiled.create_infer_request()
+
+    def call() -> object:
+        for name, array in feed.items():
+            request.set_tensor(name, openvino.Tensor(array, shared_memory=True))
+        return request.infer(share_outputs=True)
+
+    return call
+
+
+def real_models() -> None:
+    for name in ("resnet50", "minilm"):
+        path, feed = corpus.path(name), corpus.sample(name)
+        ours = partial(Session(transform(path, strict=True)).run, None, feed)
+        show(f"{name}, one region, against OpenVINO", ours, direct(str(path), feed), 1.03)
+    for name, op, target in (("vit", "LayerNormalization", 1.1), ("resnet50", "Add", 1.4)):
+        path, feed = corpus.path(name), corpus.sample(name)
+        session = Session(transform(path, deny=[op], strict=True))
+        plain = partial(onnxruntime.InferenceSession(path).run, None, feed)
+        label = f"{name} without {op}, {len(session.regions)} regions, against onnxruntime"
+        show(label, partial(session.run, None, feed), plain, target)
+
+
+def tiny_pieces() -> None:
+    feed = {"v0": np.ones(4, np.float32)}
+    session = Session(transform(chain(100, every=2), deny=["Tanh"], strict=True))
+    relu, tanh = (chain(1, every=every).SerializeToString() for every in (2, 1))
+    assert onnx.load_from_string(tanh).graph.node[0].op_type == "Tanh"
+    first, second = direct(relu, feed), partial(onnxruntime.InferenceSession(tanh).run, None, feed)
+
+    def engines() -> None:
+        for _ in range(50):
+            first()
+            second()
+
+    show("100 tiny pieces, against 100 calls", partial(session.run, None, feed), engines, 2)
+
+
+if __name__ == "__main__":
+    print(openvino.Core().get_property("CPU", "FULL_DEVICE_NAME").strip(), end=", ")
+    print(*openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"))
+    tiny_pieces()
+    real_models()
