@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from onnxifi_py.errors import OnnxifiError as OnnxifiError
     from onnxifi_py.errors import OnnxifiWarning as OnnxifiWarning
     from onnxifi_py.errors import suggest as suggest
+    from onnxifi_py.export.quantize import quantize as quantize
     from onnxifi_py.model.ops import op_name as op_name
     from onnxifi_py.model.ops import resolve_op as resolve_op
     from onnxifi_py.model.ops import standard_ops as standard_ops
@@ -40,6 +41,7 @@ _HOMES = {
     "attribute": "model.view",
     "load_backend": "backend.discovery",
     "op_name": "model.ops",
+    "quantize": "export.quantize",
     "resolve_op": "model.ops",
     "standard_ops": "model.ops",
     "suggest": "errors",
@@ -49,6 +51,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("fp8", "onnx_backend"):
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -19,7 +19,7 @@ from helpers import (
     survives,
     with_weights,
 )
-from onnxifi_py import OnnxifiError, Session, load_backend, transform
+from onnxifi_py import OnnxifiError, OnnxifiWarning, Session, load_backend, transform
 
 BIG = np.array([2**40, -(2**40) - 1, 16777217, 3])
 
@@ -50,6 +50,67 @@ def test_numbers_are_exact_or_not_offloaded(kind, body, x):
     model = parse(f"g ({kind}[N] x) => ({kind}[?] y) {{ {body} }}")
     (result,) = Session(transform(model, strict=True)).run(None, {"x": x})
     np.testing.assert_array_equal(result, stock(model).run(None, {"x": x})[0], strict=True)
+
+
+RAMP = np.arange(64, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    ("x", "weights", "body"),
+    [
+        (RAMP * 7, "float k = {7}", "a = Div(x, k) y = Ceil(a)"),
+        (
+            RAMP * 41,
+            "float k = {41}",
+            "a = Div(x, k) b = Neg(a) c = Cast<to=7>(b) y = Cast<to=1>(c)",
+        ),
+        (RAMP, "float k = {0.1}", "y = Mod<fmod=1>(x, k)"),
+        (np.float32(0.3), "float z = {0}, float k = {0.1}", "y = Range(z, x, k)"),
+        (RAMP[:2] * 3e-5, "", "y = LpNormalization(x)"),
+        (RAMP * 0, "int64[1] k = {20}", "v, i = TopK(x, k) y = Cast<to=1>(i)"),
+        (
+            RAMP / 2,
+            "float s = {1}, uint8 z = {3}",
+            "q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z)",
+        ),
+        (RAMP.reshape(4, 4, 4), "float[4] s = {1,2,3,4}", "a = Neg(x) y = PRelu(a, s)"),
+        (
+            RAMP.reshape(8, 8) / 99,
+            "float[1] c = {0}",
+            'y = com.microsoft.FusedGemm<activation="Tanh">(x, x, c)',
+        ),
+        (
+            RAMP.reshape(1, 1, 64),
+            "",
+            "y = AveragePool<kernel_shape=[3], strides=[2], pads=[1,1], ceil_mode=1, count_include_pad=1>(x)",
+        ),
+        (
+            RAMP.reshape(1, 1, 8, 8) ** 2,
+            "float[1,4] r = {1,1,5,6}, int64[1] b = {0}",
+            "y = RoiAlign<output_height=2, output_width=2>(x, r, b)",
+        ),
+    ],
+)
+def test_what_the_engine_gets_wrong_is_declined_or_repaired(x, weights, body):
+    declared = f"<{weights}>" if weights else ""
+    kind = f"float{list(x.shape) or ''}"
+    model = parse(f"g ({kind} x) => (y) {declared} {{ {body} }}", 19, domains=["com.microsoft"])
+    feed = {"x": np.asarray(x)}
+    assert_same(
+        Session(transform(model, strict=True)).run(None, feed), stock(model).run(None, feed)
+    )
+
+
+def test_sizes_too_large_for_it_are_noticed_in_the_run():
+    model = parse(
+        "g (float[N] x) => (int64[1] y) <int64[1] k = {1000}> { s = Shape(x) y = Mul(s, k) }"
+    )
+    session = Session(transform(model))
+    assert_same(session.run(None, {"x": X}), [np.array([4000])])
+    with pytest.warns(OnnxifiWarning, match="too large"):
+        assert_same(
+            session.run(None, {"x": np.zeros(3_000_000, np.float32)}), [np.array([3 * 10**9])]
+        )
 
 
 def test_shape_arithmetic_and_indices_stay_offloaded():

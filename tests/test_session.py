@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from helpers import Toy, X, assert_same, chain, normal, parse, python, stock, with_weights
@@ -210,5 +211,8 @@ def test_the_fallback_takes_custom_op_libraries():
     session = Session(transform(model, strict=True), custom_ops=[extensions.get_library_path()])
     assert_same(session.run(None, {"x": X}), [X])
     assert session.regions[0].nodes == ["Relu_1", "Add_1"]
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(extensions.get_library_path())
+    assert_same(Session(model, options, ["CPUExecutionProvider"]).run(None, {"x": X}), [X])
     with pytest.raises(OnnxifiError, match=r"missing\.so"):
         Session(model, custom_ops=["missing.so"])

@@ -150,6 +150,11 @@ def test_stock_onnxruntime_survives_its_own_layer_norms_in_a_function(op):
     survives(model, Toy(op), regions=1)
 
 
+def test_stock_onnxruntime_loads_an_op_that_it_expands_with_default_attributes():
+    model = parse("g (float[1,2,2,2] x) => (float[1,2,2,2] y) { y = MeanVarianceNormalization(x) }")
+    survives(model, "openvino", {"x": normal(1, 2, 2, 2)}, regions=1)
+
+
 def test_past_the_checkers_limit_the_smallest_regions_stay_behind(monkeypatch):
     monkeypatch.setattr("onnxifi_py.partition.placement.MAX_FUNCTIONS", 2)
     model = chain("Relu", "Relu", "Neg", "Relu", "Neg", "Relu", "Relu")

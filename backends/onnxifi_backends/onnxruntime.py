@@ -13,7 +13,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxifi_py import Backend, Compiled, OnnxifiError, Subgraph, standard_ops
+from onnxifi_backends.fp8_faults import restore_old_infinity_rule, why_onnxruntime_rounds_wrongly
+from onnxifi_py import Backend, Compiled, OnnxifiError, Subgraph, fp8, standard_ops
 
 # isort: split
 import onnxruntime as ort  # after onnxifi_py, which switches its telemetry off
@@ -30,7 +31,15 @@ class OnnxRuntime(Backend):
         self,
         providers: str | Sequence[Any] | None = None,
         custom_ops: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+        sess_options: Any = None,
     ) -> None:
+        if sess_options is not None and (
+            custom_ops or not isinstance(sess_options, ort.SessionOptions)
+        ):
+            raise OnnxifiError(
+                "sess_options must be a SessionOptions, with any custom ops registered in it."
+            )
+        self._given_options = sess_options
         self._providers = providers.split(",") if isinstance(providers, str) else providers
         single = isinstance(custom_ops, str | os.PathLike)
         self._libraries = [os.path.abspath(p) for p in ([custom_ops] if single else custom_ops)]  # type: ignore[arg-type,union-attr]
@@ -53,14 +62,25 @@ class OnnxRuntime(Backend):
 
     def _session(self, subgraph: Subgraph, *, optimise: bool = True) -> tuple[Any, object]:
         """A session, and the memory that must outlive it."""
+        if reason := why_onnxruntime_rounds_wrongly(subgraph):
+            raise RuntimeError(reason)
+        shared = self._given_options is not None  # by all pieces, so they cannot hold weights
         model = onnx.ModelProto()
-        model.CopyFrom(subgraph.skeleton)
+        model.CopyFrom(subgraph.model if shared else subgraph.skeleton)
+        restore_old_infinity_rule(model, subgraph)
         _make_oldest(model)
-        options = self._options(subgraph)
-        if not optimise:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options: Any = self._given_options if shared else self._options(subgraph, optimise)
+        disabled = []
+        if subgraph.element_types & fp8.TYPES.keys():
+            # These passes take every quantised type for an integer.
+            disabled = [
+                "ReluQuantRewrite",
+                "ClipQuantRewrite",
+                "WeightBiasQuantization",
+                "QDQSelectorActionTransformer",
+            ]
         files: dict[str, np.ndarray] = {}
-        for tensor in model.graph.initializer:
+        for tensor in () if shared else model.graph.initializer:
             if weight := subgraph.weights.get(tensor.name):
                 files[name := f"weight{len(files)}"] = weight.raw()
                 tensor.external_data.add(key="location", value=name)
@@ -71,16 +91,24 @@ class OnnxRuntime(Backend):
             )
         providers = self._providers or ["CPUExecutionProvider"]
         session = ort.InferenceSession(
-            model.SerializeToString(), options, providers, enable_fallback=False
+            model.SerializeToString(),
+            options,
+            providers,
+            enable_fallback=False,
+            disabled_optimizers=disabled,
         )
         return session, files
 
-    def _options(self, subgraph: Subgraph) -> Any:
+    def _options(self, subgraph: Subgraph, optimise: bool) -> Any:
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL
         options.add_session_config_entry(
             "session.use_external_initializer_file_buffers_directly", "1"
         )
+        if not optimise:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if subgraph.element_types & fp8.TYPES.keys():  # lets it dequantise weights once
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
         if not subgraph.alone:
             # Threads that go on spinning after a run would starve the next piece's engine.
             options.add_session_config_entry("session.force_spinning_stop", "1")

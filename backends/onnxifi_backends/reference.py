@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxifi_backends.fp8_faults import restore_old_infinity_rule
 from onnxifi_py import Backend, Compiled, Subgraph, standard_ops
 
 
@@ -21,6 +22,7 @@ class Reference(Backend):
         from onnx.reference import ReferenceEvaluator
 
         model = subgraph.model
+        restore_old_infinity_rule(model, subgraph)
         evaluator = ReferenceEvaluator(model)
         names = [value.name for value in model.graph.input]
         types = [value.type for value in model.graph.output]

@@ -38,9 +38,9 @@ def load_backend(spec: Spec) -> Backend:
     name, _, rest = text.partition(":")
     if isinstance(spec, str) and name.lower() in installed():
         return _create(backend_class(name.lower()), name.lower(), _options(name, rest))
-    if not Path(text).is_file() and (match := re.fullmatch(r"([\w.]+):(\w+)(?::(.*))?", text)):
+    if not os.path.isfile(text) and (match := re.fullmatch(r"([\w.]+):(\w+)(?::(.*))?", text)):
         return _create(_import(match[1], match[2]), text, _options(text, match[3] or ""))
-    if Path(text).is_file() or ("=" not in text and (Path(text).suffix or os.sep in text)):
+    if os.path.isfile(text) or ("=" not in text and (Path(text).suffix or os.sep in text)):
         return _create(backend_class(PROFILE), PROFILE, {"path": text})
     raise _unknown(name)
 

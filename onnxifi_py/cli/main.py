@@ -13,11 +13,17 @@ import typer
 from onnxifi_py import __version__, progress
 from onnxifi_py.cli.backends import backends
 from onnxifi_py.cli.cut import cut
+from onnxifi_py.cli.quantize import quantize
 from onnxifi_py.cli.run import run
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.wording import printable
 
-_COMMANDS: dict[str, Callable[..., None]] = {"cut": cut, "run": run, "backends": backends}
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "cut": cut,
+    "run": run,
+    "quantize": quantize,
+    "backends": backends,
+}
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,

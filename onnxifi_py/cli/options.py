@@ -28,6 +28,10 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing 
 Inputs = Annotated[
     Path | None, Option("--inputs", metavar="FILE.npz", help="The inputs. Default: generated.")
 ]
+Samples = Annotated[
+    list[Path] | None,
+    Option("--inputs", metavar="FILE.npz", help="Real sample inputs. Repeat it for several."),
+]
 Shapes = Annotated[
     list[str] | None, Option("--shape", metavar="NAME=1x3x224x224", help="An input's shape.")
 ]

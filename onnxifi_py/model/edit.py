@@ -1,14 +1,19 @@
-"""Replace nodes of a model, giving a new model."""
+"""Change a model, giving a new model."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
+from onnx import NodeProto
 
 from onnxifi_py.model.index import Model, Node
 from onnxifi_py.model.inference import infer
-from onnxifi_py.model.protos import Names, all_graphs, refill
+from onnxifi_py.model.protos import Names, all_graphs, all_nodes, refill
+from onnxifi_py.model.weights import detach
 
 
 def fresh_names(model: Model) -> Names:
@@ -16,15 +21,51 @@ def fresh_names(model: Model) -> Names:
     return Names({*model.nodes, *model.types, *model.producer, *model.initializers})
 
 
-def edited(model: Model, replacements: Mapping[Node, Sequence[onnx.NodeProto]]) -> Model:
-    """The model with each of these nodes, at any depth, replaced. New names must be fresh."""
-    if not replacements:
+class Tape:
+    """Writes the nodes that replace one node. An operand that is not a name becomes a Constant."""
+
+    def __init__(self, names: Names, stem: str) -> None:
+        self.nodes: list[NodeProto] = []
+        self._names = names
+        self._stem = stem
+
+    def __call__(self, op: str, *inputs: Any, gives: str = "", **attributes: Any) -> str:
+        """Add a node with one result, and return the result's name."""
+        reads = [item if isinstance(item, str) else self.constant(item) for item in inputs]
+        name = self._names.claim(f"{self._stem}/{op}")
+        result = gives or self._names.claim(f"{name}_result")
+        self.nodes.append(onnx.helper.make_node(op, reads, [result], name, **attributes))
+        return result
+
+    def constant(self, value: Any, gives: str = "") -> str:
+        array = np.asarray(value, np.float32 if type(value) is float else None)
+        return self("Constant", gives=gives, value=onnx.numpy_helper.from_array(array))
+
+
+def edited(
+    model: Model,
+    replacements: Mapping[Node, Sequence[NodeProto]],
+    change: Callable[[onnx.ModelProto], object] | None = None,
+) -> Model:
+    """The model with each of these nodes, at any depth, replaced. New names must be fresh.
+
+    `change` may then alter the rest of it. Weights that lose their last reader are dropped.
+    """
+    if not replacements and change is None:
         return model
     by_name = {node.name: nodes for node, nodes in replacements.items()}
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
     for graph in reversed(all_graphs(proto.graph)):
         refill(graph.node, (new for old in graph.node for new in by_name.get(old.name, (old,))))
-    result = Model(proto, model.weights, model.files)
+    if change:
+        change(proto)
+    wanted = {name for node in all_nodes(proto.graph.node) for name in node.input}
+    wanted |= {v.name for graph in all_graphs(proto.graph) for v in (*graph.input, *graph.output)}
+    unread = {name for node in replacements for name in node.reads} - wanted
+    refill(proto.graph.initializer, (t for t in proto.graph.initializer if t.name not in unread))
+    weights = {name: weight for name, weight in model.weights.items() if name not in unread}
+    weights |= detach(proto, Path(), placeholders=weights)
+    result = Model(proto, weights, model.files)
     infer(result)
     return result

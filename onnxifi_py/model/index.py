@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import networkx as nx
+import numpy as np
 import onnx
 
 from onnxifi_py.errors import OnnxifiError
@@ -30,6 +31,10 @@ class Node:
     bodies: dict[str, Graph]
     index: int = 0  # its place in an order in which the whole model can run
     constant: bool = False  # weight-only: its results are the same in every run
+
+    @property
+    def is_literal(self) -> bool:
+        return self.op == "Constant" and [item.name for item in self.proto.attribute] == ["value"]
 
     def walk(self) -> Iterator[Node]:
         """This node, and those in its bodies at any depth."""
@@ -79,6 +84,25 @@ class Model:
     @property
     def required_inputs(self) -> list[str]:
         return [name for name in self.graph.inputs if name not in self.initializers]
+
+    def element_type(self, name: str) -> int:
+        """A tensor's ONNX element type, or 0 if that is not known."""
+        return self.types[name].tensor_type.elem_type if name in self.types else 0
+
+    def small_constant(self, name: str) -> onnx.TensorProto | None:
+        """The tensor of an initializer or Constant that holds its own data."""
+        if name in self.weights or name not in self.constants:
+            return None
+        node = self.producer.get(name)
+        return (
+            node.proto.attribute[0].t if node and node.is_literal else self.initializers.get(name)
+        )
+
+    def stored(self, name: str) -> np.ndarray:
+        """The value of an initializer, large or small, or of a Constant."""
+        if name in self.weights:
+            return self.weights[name].numpy()
+        return onnx.numpy_helper.to_array(self.small_constant(name) or self.initializers[name])
 
     def _index(self, proto: onnx.GraphProto) -> Graph:
         graph = Graph(proto, [v.name for v in proto.input], [v.name for v in proto.output])

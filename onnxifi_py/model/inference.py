@@ -71,6 +71,8 @@ def _bare(model: Model) -> tuple[onnx.ModelProto, list[onnx.GraphProto]]:
 
 def _infer(model: Model, pinned: Types) -> Types:
     probe, graphs = _bare(model)
+    for graph in graphs if "trt" in model.opsets else ():
+        _stand_in_for_trt(graph)
     declared = {v.name: loosened(v.type, keep_rank=True) for v in probe.graph.output}
     for value in probe.graph.input:
         value.type.CopyFrom(pinned.get(value.name, value.type))
@@ -95,6 +97,19 @@ def _infer(model: Model, pinned: Types) -> Types:
         if name in model.producer and not has_rank(types.get(name, UNKNOWN)) and is_known(type_)
     }
     return _run_onnx(model, probe, graphs, gaps | inner) if gaps else types
+
+
+def _stand_in_for_trt(graph: onnx.GraphProto) -> None:
+    """onnx knows nothing of these ops, but each gives the type and shape that some cast would."""
+    for node in graph.node:
+        if node.domain == "trt" and "FP8" in node.op_type and node.input and node.output:
+            packs = "Dequantize" not in node.op_type
+            node.domain, node.overload = "", ""
+            del node.attribute[:], node.output[1:]
+            if packs or "MX" in node.op_type:
+                del node.input[1:]
+                node.attribute.append(onnx.helper.make_attribute("to", 2 if packs else 1))
+            node.op_type = "Cast" if node.attribute else "CastLike"
 
 
 def _declare(graphs: list[onnx.GraphProto], types: Types) -> None:

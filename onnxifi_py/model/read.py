@@ -34,6 +34,10 @@ def read(
                 f"The model was partitioned in format {opset.version}, and this release reads up "
                 f"to format {FORMAT_VERSION}. Upgrade onnxifi-py."
             )
+    for value in proto.graph.input:
+        if value.type.tensor_type.elem_type not in onnx.TensorProto.DataType.values():
+            problem = f"Input {value.name!r} has the unknown element type {value.type.tensor_type.elem_type}"
+            raise OnnxifiError(f"{problem}. The file is damaged, or needs a newer onnx.")
     if proto.ir_version < 4:  # weights had to be listed as inputs, yet could not be overridden
         for graph in all_graphs(proto.graph):
             weights = {tensor.name for tensor in graph.initializer}
@@ -103,7 +107,7 @@ def _wrap(graph: onnx.GraphProto) -> onnx.ModelProto:
 
 
 def _read_file(path: Path) -> bytes:
-    if path.is_dir():
+    if os.path.isdir(path):
         inside = next(path.glob("*.onnx"), path / "model.onnx")
         raise OnnxifiError(f"{path} is a folder. Name the model's file, such as {inside}.")
     try:

@@ -84,6 +84,16 @@ class Subgraph:
         inputs = [name for name in reads_of(members) if name not in source.constants]
         return cls(source, members, inputs, outputs, fold)
 
+    def element_type(self, name: str) -> int:
+        """The ONNX element type of any value in it, or 0 if that is not known."""
+        return self.source.element_type(name)
+
+    @property
+    def element_types(self) -> set[int]:
+        """The element types of all its values, at any depth."""
+        nodes = (inner for node in self.members for inner in node.walk())
+        return {self.element_type(name) for node in nodes for name in (*node.reads, *node.writes)}
+
     def retyped(self, types: Mapping[str, onnx.TypeProto]) -> Subgraph:
         return replace(self, types=types)
 
@@ -109,7 +119,7 @@ class Subgraph:
         graph.name = "piece"
         graph.input.extend(port(source, name, self.types.get(name)) for name in self.inputs)
         graph.output.extend(port(source, name, self.types.get(name)) for name in self.outputs)
-        computing = [node for node in self.members if not _is_plain_constant(node)]
+        computing = [node for node in self.members if not node.is_literal]
         graph.node.extend(node.proto for node in computing)
         given = {name for node in computing for name in node.writes}
         wanted = dict.fromkeys((*reads_of(computing), *self.outputs))
@@ -128,10 +138,8 @@ class Subgraph:
         weights = {name: source.weights[name] for name in names if name in source.weights}
         computed = []
         for name in names:
-            if name in source.initializers:
-                graph.initializer.append(source.initializers[name])
-            elif _is_plain_constant(node := source.producer[name]):
-                graph.initializer.append(node.proto.attribute[0].t)
+            if stored := source.initializers.get(name) or source.small_constant(name):
+                graph.initializer.append(stored)
                 graph.initializer[-1].name = name
             else:
                 computed.append(name)
@@ -141,7 +149,3 @@ class Subgraph:
                 weights[name] = weight
             graph.initializer.append(tensor)
         return weights
-
-
-def _is_plain_constant(node: Node) -> bool:
-    return node.op == "Constant" and [item.name for item in node.proto.attribute] == ["value"]

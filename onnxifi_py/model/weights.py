@@ -6,7 +6,7 @@ import math
 import mmap
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -162,7 +162,9 @@ def densify(sparse: onnx.SparseTensorProto) -> TensorProto:
     return numpy_helper.from_array(dense, sparse.values.name)
 
 
-def detach(model: onnx.ModelProto, model_path: Path) -> dict[str, Weight]:
+def detach(
+    model: onnx.ModelProto, model_path: Path, placeholders: Container[str] = ()
+) -> dict[str, Weight]:
     """Make each large initializer and Constant, at any depth, a placeholder in the main graph.
 
     Names must be unique across the whole model. Afterwards no tensor refers to a file.
@@ -172,7 +174,7 @@ def detach(model: onnx.ModelProto, model_path: Path) -> dict[str, Weight]:
     graphs = all_graphs(model.graph)
     for graph in reversed(graphs):  # inner graphs first, since refilling copies the nodes
         outputs = {value.name for value in graph.output}
-        for tensor in graph.initializer:
+        for tensor in (t for t in graph.initializer if t.name not in placeholders):
             nested = graph is not graphs[0]
             if weight := take(tensor, model_path, leave=nested and tensor.name in outputs):
                 weights[tensor.name] = weight

@@ -21,18 +21,18 @@ _ALIGNMENT = 4096  # lets engines map each tensor straight from the file
 
 def check_target(path: Path, protected: Iterable[Path]) -> None:
     """Refuse a path that cannot be written, or that is one of the input files."""
-    if path.is_dir():
+    if os.path.isdir(path):
         raise OnnxifiError(f"{path} is a folder. Name the file to write.")
-    if not path.absolute().parent.is_dir():
+    if not os.path.isdir(path.absolute().parent):
         raise OnnxifiError(f"{path} cannot be written: the folder {path.parent} does not exist.")
-    if path.exists() and not path.is_file():
+    if os.path.exists(path) and not path.is_file():
         raise OnnxifiError(f"{path} is not a regular file. Choose another name.")
     if _is_among(path, protected):
         raise OnnxifiError(f"{path} is an input, and is never overwritten. Choose another name.")
 
 
 def _is_among(path: Path, others: Iterable[Path]) -> bool:
-    return path.exists() and any(other.exists() and path.samefile(other) for other in others)
+    return os.path.exists(path) and any(other.exists() and path.samefile(other) for other in others)
 
 
 @contextlib.contextmanager

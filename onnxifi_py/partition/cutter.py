@@ -11,9 +11,11 @@ import networkx as nx
 import onnx
 import onnx_ir as ir
 
+from onnxifi_py import fp8
 from onnxifi_py.backend.contract import Backend
 from onnxifi_py.model.costs import Costs
 from onnxifi_py.model.index import Model, Node, in_order
+from onnxifi_py.model.ops import QUANTIZE
 from onnxifi_py.model.types import UNKNOWN, is_known, type_text
 from onnxifi_py.partition.cut import contract, cut, leaders
 from onnxifi_py.partition.units import quantized_units
@@ -60,7 +62,9 @@ class Cutter:
 
     def ties(self, backend: Backend, why_not: Callable[[Node], str | None]) -> list[Tie]:
         ties = []
-        for unit in self.units:
+        for whole in self.units:
+            # No engine fuses the rounding to FP8 into the op, so the op need not wait for it.
+            unit = [n for n in whole if not (self._rounds_to_fp8(n) and why_not(n))]
             live = [node for node in unit if not node.constant]
             broken = any(why_not(node) if node.constant else node not in self.dag for node in unit)
             inside = [node for node in live if node in self.dag]
@@ -74,6 +78,9 @@ class Cutter:
                 leaves = any(reader not in self.dag for reader in graph.readers.get(name, ()))
                 ties.append(Tie(nodes, f"would put {reason} at a cut", is_port or leaves))
         return ties
+
+    def _rounds_to_fp8(self, node: Node) -> bool:
+        return node.op in QUANTIZE and self.model.element_type(node.writes[0]) in fp8.TYPES
 
     def regions(
         self, accepted: Iterable[Node], ties: Sequence[Tie] = (), taken: Sequence[Group] = ()

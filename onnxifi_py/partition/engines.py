@@ -62,14 +62,17 @@ class Engines:
 
     def fold(self, names: Sequence[str]) -> Sequence[np.ndarray]:
         """The values of constants, computed where weight-only nodes give them."""
-        if all(name in self.model.weights for name in names):
-            return [self.model.weights[name].numpy() for name in names]
+        if all(
+            name in self.model.initializers or self.model.small_constant(name) for name in names
+        ):
+            return [self.model.stored(name) for name in names]
         return self.compile(self.subgraph([], names))()
 
     def home_of(self, node: Node) -> str:
         """The name of the engine that runs a node left behind. Like nodes are tried once."""
         types = [self.model.types.get(name, UNKNOWN) for name in (*node.reads, *node.writes)]
-        kind = (node.op, *map(type_text, types))
+        settings = [(item.name, item.i, item.s) for item in node.proto.attribute]
+        kind = (node.op, repr(settings), *map(type_text, types))
         if kind not in self._homes:
             testable = not node.bodies and all(map(is_known, types[: len(node.reads)]))
             alone = self.subgraph([node])

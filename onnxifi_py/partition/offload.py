@@ -13,7 +13,7 @@ from onnxifi_py.model.edit import fresh_names
 from onnxifi_py.model.flatten import OFFLOAD_DOMAIN, Offloaded
 from onnxifi_py.model.index import Graph, Model, Node, in_order
 from onnxifi_py.model.inference import port
-from onnxifi_py.model.protos import all_nodes, bodies, refill
+from onnxifi_py.model.protos import all_nodes, attributes, bodies, refill
 from onnxifi_py.model.read import FORMAT_VERSION
 from onnxifi_py.model.subgraph import reads_of
 from onnxifi_py.model.types import UNKNOWN, is_known
@@ -22,6 +22,12 @@ from onnxifi_py.partition.region import Region
 
 _BACKEND, _OPTIONS = "onnxifi.backend", "onnxifi.options"
 _NODE_METADATA_IR_VERSION = 10
+# onnxruntime dies on these ops in a function unless the default is spelt out.
+_NEEDED_DEFAULTS = {
+    "LayerNormalization": onnx.helper.make_attribute("stash_type", 1),
+    "SimplifiedLayerNormalization": onnx.helper.make_attribute("stash_type", 1),
+    "MeanVarianceNormalization": onnx.helper.make_attribute("axes", [0, 2, 3]),
+}
 
 
 def wrap(
@@ -117,11 +123,8 @@ def _define(function: onnx.FunctionProto, region: Region) -> None:
     for node in all_nodes(function.node):
         if node.domain:
             domains.add(node.domain)
-        # onnxruntime dies on these in a function unless the default is spelt out.
-        if node.op_type in ("LayerNormalization", "SimplifiedLayerNormalization") and not (
-            node.domain or any(item.name == "stash_type" for item in node.attribute)
-        ):
-            node.attribute.append(onnx.helper.make_attribute("stash_type", 1))
+        elif default := _NEEDED_DEFAULTS.get(node.op_type):
+            node.attribute.extend([] if default.name in attributes(node) else [default])
     for domain in sorted(domains):
         function.opset_import.add(domain=domain, version=model.opsets.get(domain, 1))
     # Inference cannot find these types again when the function is inlined.

@@ -13,7 +13,10 @@ from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.model.ops import op_name, resolve_op
 from onnxifi_py.model.protos import all_nodes
 from onnxifi_py.model.read import Source, read
+from onnxifi_py.model.trt import lower_trt
+from onnxifi_py.model.zero_points import without_fp8_zero_points
 from onnxifi_py.partition.claims import is_denied, supported_ops
+from onnxifi_py.partition.engines import Engines
 from onnxifi_py.partition.placement import Placer
 from onnxifi_py.partition.result import Partition
 from onnxifi_py.partition.units import with_own_dequantizers
@@ -48,13 +51,20 @@ def transform(
         name = f"{function.domain}::{function.name}".removeprefix("::")
         functions.add(name)
         holds_denied = any(is_denied(op_name(n).lower(), lowered) for n in all_nodes(function.node))
-        return is_denied(name.lower(), lowered) or (name in claimed and not holds_denied)
+        return (
+            function.domain == "trt"
+            or is_denied(name.lower(), lowered)
+            or (name in claimed and not holds_denied)
+        )
 
-    model = with_own_dequantizers(read(graph, stays_whole)[0])
+    model = read(graph, stays_whole)[0]
     known = claimed | functions | {node.op for node in model.nodes.values()}
-    placer = Placer(model, backends, {resolve_op(op, known) for op in written}, strict)
+    denied = {resolve_op(op, known) for op in written}
+    model = lower_trt(model, {op for op in claimed if not is_denied(op, denied)})
+    model = with_own_dequantizers(without_fp8_zero_points(model, Engines(model).fold))
+    placer = Placer(model, backends, denied, strict)
     return Partition(placer, *placer.place(), strict)
 
 
 def _listed(items: str | Iterable[str]) -> Iterable[str]:
-    return [items] if isinstance(items, str) else items
+    return [items] if isinstance(items, str) else items or ()

@@ -9,6 +9,7 @@ from typing import Any
 from rich.cells import cell_len
 
 from onnxifi_py.backend.discovery import FALLBACK
+from onnxifi_py.export.quantize import Quantized
 from onnxifi_py.model.types import shape_text
 from onnxifi_py.partition.region import Region
 from onnxifi_py.partition.result import Partition
@@ -133,3 +134,17 @@ def backends_report(backends: Sequence[Mapping[str, Any]]) -> str:
         for b in backends
     ]
     return "\n".join(table(("Backend", "Ops", "Options"), rows, "<><"))
+
+
+def quantize_report(result: Quantized, *, generated: bool) -> str:
+    rows = [(printable(name, 50), f"{value:.1e}") for name, value in result.errors.items()]
+    return "\n".join(
+        [
+            f"Quantised {count(result.weights, 'weight')} and "
+            f"{count(result.activations, 'activation')} to {result.dtype}",
+            f"  Weights: {scaled(result.bytes_before, 'B')} became {scaled(result.bytes_after, 'B')} "
+            f"({percent(result.bytes_after, result.bytes_before)})",
+            f"  Against the float model, on {'generated' if generated else 'the given'} inputs:",
+            *table(("Output", "Error"), rows, "<>"),
+        ]
+    )

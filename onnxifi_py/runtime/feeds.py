@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 
 from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.model.index import Model
-from onnxifi_py.model.types import dims, fits, nominal, numpy_type, shape_text, type_text
+from onnxifi_py.model.types import UNKNOWN, dims, fits, nominal, numpy_type, shape_text, type_text
+
+_MOST_GENERATED = 1 << 30  # elements
+Feed = Mapping[str, Any]
+Samples = Feed | Sequence[Feed]
 
 
 class Feeds:
@@ -49,8 +53,7 @@ class Feeds:
     def _default(self, name: str) -> Any:
         model, type_ = self._model, self._types[name]
         if name in model.initializers and name not in self._defaults:
-            weight, tensor = model.weights.get(name), model.initializers[name]
-            self._defaults[name] = weight.numpy() if weight else onnx.numpy_helper.to_array(tensor)
+            self._defaults[name] = model.stored(name)
         if name in self._defaults or type_.HasField("optional_type"):
             return self._defaults.get(name)
         wanted = f"{type_text(type_)}, {shape_text(dims(type_))}"
@@ -69,6 +72,8 @@ class Feeds:
             raise OnnxifiError(f"Input {name!r} is not an array of {dtype}: {error}.") from None
         if dtype.kind == "O" and array.dtype.kind in "US":
             array = array.astype(str).astype(object)
+        if array.dtype == np.dtype(f"V{dtype.itemsize or 1}") and dtype.isbuiltin != 1:
+            array = array.view(dtype)  # how .npz stores the types that numpy itself lacks
         if array.dtype != dtype:
             raise OnnxifiError(
                 f"Input {name!r} is {array.dtype}, but the model takes {dtype}. "
@@ -81,6 +86,40 @@ class Feeds:
             )
         self._accepted[name] = array.shape
         return array
+
+
+def samples_of(model: Model, inputs: Samples | None) -> list[Feed]:
+    """Checked sets of inputs: those given, or else one that is generated.
+
+    Arrays that all have one more axis than the model takes hold a sample for each entry of it.
+    """
+    given = (
+        [generate(model, {})]
+        if inputs is None
+        else [inputs]
+        if isinstance(inputs, Mapping)
+        else inputs
+    )
+    if not isinstance(given, Sequence) or not given:
+        raise OnnxifiError(
+            "Sample inputs must be a dict of names to arrays, or a list of such dicts."
+        )
+    check = Feeds(model)
+    samples: list[Feed] = []
+    for feed in given:
+        stacked = isinstance(feed, Mapping) and {
+            isinstance(value, np.ndarray)
+            and (shape := dims(model.types.get(name, UNKNOWN))) is not None
+            and value.ndim == len(shape) + 1
+            and len(value)
+            for name, value in feed.items()
+        }
+        count = stacked.pop() if stacked and len(stacked) == 1 else 0
+        rows: list[Feed] = [{n: v[i, ...] for n, v in feed.items()} for i in range(count)]
+        for one in rows or [feed]:
+            checked = zip(model.graph.inputs, check(one), strict=True)
+            samples.append({name: value for name, value in checked if name in one})
+    return samples
 
 
 def generate(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
@@ -101,6 +140,10 @@ def generate(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, n
         if dtype is None or shape is None:
             raise OnnxifiError(f"Input {name!r} cannot be generated. Give it with --inputs.")
         size = nominal(tuple(named.get(dim, dim) if isinstance(dim, str) else dim for dim in shape))
+        if math.prod(size) > _MOST_GENERATED:
+            raise OnnxifiError(
+                f"Input {name!r} of shape {shape_text(size)} is too large to generate."
+            )
         if "float" in dtype.name:
             feed[name] = np.asarray(random.standard_normal(size, np.float32)).astype(dtype)
         else:

@@ -10,12 +10,13 @@ from typing import Any
 import onnx
 
 from onnxifi_py.backend.contract import Backend
-from onnxifi_py.backend.discovery import Spec, from_file, load_backends
+from onnxifi_py.backend.discovery import FALLBACK, Spec, from_file, load_backends
 from onnxifi_py.collector import paused_collector
 from onnxifi_py.errors import OnnxifiError, complain, suggest
 from onnxifi_py.model.index import Model
 from onnxifi_py.model.inference import port
 from onnxifi_py.model.read import Source, read
+from onnxifi_py.model.trt import lower_trt
 from onnxifi_py.model.types import dims, is_known, type_text
 from onnxifi_py.partition.engines import Engines
 from onnxifi_py.partition.offload import unwrap
@@ -49,9 +50,9 @@ class Session:
 
     Args:
         model: A Partition, a path, a ModelProto or its bytes.
+        sess_options, providers: The fallback's, as onnxruntime takes them.
         backends: Backends to use for the regions that name them, before the installed ones.
         strict: Make a backend's failure an error, instead of a warning and a move to the fallback.
-        providers: The fallback's execution providers, as onnxruntime takes them.
         custom_ops: Paths of custom-op libraries for the fallback.
     """
 
@@ -59,10 +60,11 @@ class Session:
     def __init__(
         self,
         model: Partition | Source | Model,
+        sess_options: object = None,
+        providers: Sequence[Any] | None = None,
         *,
         backends: Spec | Iterable[Spec] = (),
         strict: bool = False,
-        providers: Sequence[Any] | None = None,
         custom_ops: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
         if isinstance(model, Partition):
@@ -71,9 +73,12 @@ class Session:
             source, regions = model, []
         else:
             source, offloaded = read(model)
+            source = source if offloaded or custom_ops else lower_trt(source)
             regions = unwrap(source, offloaded)
         self.source = source
-        engines = Engines(source, providers=providers, custom_ops=custom_ops)
+        engines = Engines(
+            source, sess_options=sess_options, providers=providers, custom_ops=custom_ops
+        )
         builder = Builder(engines, strict)
         self._program = builder.build(_assign(regions, load_backends(backends), engines, strict))
         self._pieces = builder.pieces
@@ -117,6 +122,10 @@ class Session:
 
     def get_outputs(self) -> list[NodeArg]:
         return [_arg(self.source, value) for value in self.source.proto.graph.output]
+
+    def get_providers(self) -> list[str]:
+        """The names of the backends that hold regions, and then the fallback's."""
+        return list(dict.fromkeys([*(region.backend for region in self.regions), FALLBACK]))
 
     def get_modelmeta(self) -> ModelMetadata:
         proto = self.source.proto

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxifi_backends.openvino import rules
 from onnxifi_backends.openvino.convert import convert
-from onnxifi_backends.openvino.repairs import guard_indices, keep_infinities
+from onnxifi_backends.openvino.repairs import add_guard, keep_infinities
 from onnxifi_backends.openvino.runner import Runner
 from onnxifi_py import Backend, Compiled, OnnxifiError, OnnxifiWarning, Subgraph, suggest
 
@@ -81,7 +81,7 @@ class OpenVino(Backend):
         try:
             converted = convert(_core(), subgraph, with_weights=True)
             keep_infinities(converted.model)
-            guarded = guard_indices(converted.model)
+            guarded = add_guard(converted.model)
             compiled = _core().compile_model(converted.model, self.device, self._config)
         except RuntimeError as error:
             raise RuntimeError(_cause(error)) from error

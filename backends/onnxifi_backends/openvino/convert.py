@@ -56,6 +56,7 @@ def convert(core: Any, subgraph: Subgraph, *, with_weights: bool) -> Converted:
                 onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
             )
             del graph.initializer[index]
+    _spell_out_defaults(proto)
     for value in graph.output:
         value.ClearField("type")  # or the reader would convert to it, and hide a disagreement
     model = core.read_model(proto.SerializeToString())
@@ -74,6 +75,19 @@ def convert(core: Any, subgraph: Subgraph, *, with_weights: bool) -> Converted:
             model.remove_parameter(parameter)
     model.validate_nodes_and_infer_types()
     return Converted(model, positions, memory)
+
+
+def _spell_out_defaults(model: onnx.ModelProto) -> None:
+    """The reader has defaults of its own for some attributes, such as RoiAlign's sampling_ratio."""
+    version = next(opset.version for opset in model.opset_import if not opset.domain)
+    for node in model.graph.node:
+        if not node.domain and onnx.defs.has(node.op_type, version):
+            given = {item.name for item in node.attribute}
+            formals = onnx.defs.get_schema(node.op_type, version).attributes
+            defaults = (
+                formal.default_value for name, formal in formals.items() if name not in given
+            )
+            node.attribute.extend(default for default in defaults if default.type)
 
 
 def _origins(graph: onnx.GraphProto) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,37 +23,60 @@ def keep_infinities(model: Any) -> None:
                 reader.replace_source_output(repaired)
 
 
-def guard_indices(model: Any) -> bool:
-    """Add an output that says whether all computed indices are in range, if there are any.
-
-    ONNX makes a token id past the vocabulary an error. OpenVINO returns zeros, or reads wild.
-    """
+def add_guard(model: Any) -> bool:
+    """Add an output that is false if a run's results must not be used. Says if there is one."""
     checks = []
     for op in model.get_ordered_ops():
-        kind = op.get_type_name()
-        if kind not in ("Gather", "GatherElements", "GatherND"):
-            continue
-        data, indices = op.input_value(0), op.input_value(1)
-        if indices.get_node().get_type_name() == "Constant":
-            continue
-        axes: Any
-        if kind == "GatherND":
-            first, depth = op.get_attributes()["batch_dims"], indices.get_partial_shape()[-1]
-            if depth.is_dynamic:
-                continue
-            axes = np.arange(first, first + depth.get_length())
-        else:
-            axes = op.input_value(2) if kind == "Gather" else np.array(op.get_attributes()["axis"])
-        size = ops.gather(ops.shape_of(data, indices.get_element_type()), axes, 0)
-        in_range = ops.logical_and(
-            ops.less(indices, size), ops.less_equal(ops.negative(size), indices)
-        )
-        flat = ops.reshape(in_range, [-1], special_zero=False)
-        # One more element, since a reduction over none is not to be trusted.
-        checks.append(ops.reduce_logical_and(ops.concat([flat, ops.constant([True])], 0), [0]))
-        if kind != "Gather":
-            safe = ops.multiply(indices, ops.convert(in_range, indices.get_element_type()))
-            op.input(1).replace_source_output(safe.output(0))
+        if (guard := _GUARDS.get(op.get_type_name())) and (holds := guard(op)):
+            checks.append(ops.reshape(holds, [-1], special_zero=False))
     if checks:
-        model.add_results([ops.result(reduce(ops.logical_and, checks))])
+        # One more element, since a reduction over none is not to be trusted.
+        together = ops.concat([*checks, ops.constant([True])], 0)
+        model.add_results([ops.result(ops.reduce_logical_and(together, [0]))])
     return bool(checks)
+
+
+def _indices_in_range(op: Any) -> Any:
+    """ONNX makes a token id past the vocabulary an error. OpenVINO returns zeros, or reads wild."""
+    kind, data, indices = op.get_type_name(), op.input_value(0), op.input_value(1)
+    axes: Any
+    if kind == "GatherND":
+        first, depth = op.get_attributes()["batch_dims"], indices.get_partial_shape()[-1]
+        if depth.is_dynamic:
+            return None
+        axes = np.arange(first, first + depth.get_length())
+    else:
+        axes = np.array(
+            op.input_value(2).get_node().get_data().item()
+            if kind == "Gather"
+            else op.get_attributes()["axis"]
+        )
+    lengths = [data.get_partial_shape()[int(axis)] for axis in axes.flat]
+    if indices.get_node().get_type_name() == "Constant" and all(n.is_static for n in lengths):
+        sizes, values = np.array([n.get_length() for n in lengths]), indices.get_node().get_data()
+        if np.all((-sizes <= values) & (values < sizes)):
+            return None
+    size = ops.gather(ops.shape_of(data, indices.get_element_type()), axes, 0)
+    in_range = ops.logical_and(ops.less(indices, size), ops.less_equal(ops.negative(size), indices))
+    if kind != "Gather":
+        safe = ops.multiply(indices, ops.convert(in_range, indices.get_element_type()))
+        op.input(1).replace_source_output(safe.output(0))
+    return in_range
+
+
+def _integers_fit(op: Any) -> Any:
+    """Integer nodes were taken on the assumption that sizes are not enormous. This checks it."""
+    product = op.get_type_name() == "Multiply"
+    kind = op.get_output_element_type(0).get_type_name()
+    if kind != "i64" and (product or kind != "i32"):
+        return None
+    size = ops.abs(ops.convert(op.input_value(0), "f32"))
+    if product:
+        size = ops.multiply(size, ops.abs(ops.convert(op.input_value(1), "f32")))
+    return ops.less(size, np.float32(2**30 if product else 2**24))
+
+
+_GUARDS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("Gather", "GatherElements", "GatherND"), _indices_in_range),
+    **dict.fromkeys(("Divide", "FloorMod", "Mod", "Multiply"), _integers_fit),
+}

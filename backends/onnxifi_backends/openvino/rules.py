@@ -13,8 +13,8 @@ from onnxifi_py import attribute
 
 # What its ONNX reader converts, less control flow (Session offloads the bodies instead), sequences,
 # random ops (which would draw other numbers from the same seed), and the ops that it gets wrong
-# whatever their attributes: BitShift, DynamicQuantizeLinear, HammingWindow, NonMaxSuppression (at
-# the threshold) and Unique.
+# whatever their attributes: BitShift, DynamicQuantizeLinear, HammingWindow, LpNormalization (of
+# small vectors), NonMaxSuppression (at the threshold) and Unique.
 OPS = frozenset(
     """Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool
     BatchNormalization BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Cast CastLike Ceil
@@ -24,7 +24,7 @@ OPS = frozenset(
     GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater
     GreaterOrEqual GridSample GroupNormalization HannWindow HardSigmoid HardSwish
     Hardmax Identity InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less
-    LessOrEqual Log LogSoftmax LpNormalization LpPool MatMul MatMulInteger Max MaxPool Mean
+    LessOrEqual Log LogSoftmax LpPool MatMul MatMulInteger Max MaxPool Mean
     MeanVarianceNormalization Min Mish Mod Mul Neg NonZero Not OneHot Or PRelu
     Pad Pow QLinearConv QLinearMatMul QuantizeLinear RMSNormalization RNN Range Reciprocal ReduceL1
     ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
@@ -40,6 +40,10 @@ OPS = frozenset(
 # The only values of these attributes that it gets right.
 _ONLY: dict[str, dict[str, tuple[object, ...]]] = {
     "Attention": {"left_window_size": (-1,), "right_window_size": (-1,)},
+    "FusedGemm": {"activation": ("Relu",)},
+    "FusedMatMul": {"transBatchA": (0,), "transBatchB": (0,)},
+    "LSTM": {"input_forget": (0,)},
+    "MaxPool": {"storage_order": (0,)},
     "Resize": {
         "antialias": (0,),
         "exclude_outside": (0,),
@@ -48,6 +52,10 @@ _ONLY: dict[str, dict[str, tuple[object, ...]]] = {
     "RoiAlign": {"mode": ("avg",)},
     "SpaceToDepth": {"mode": ("DCR",)},
 }
+_KEEPS_WHOLE_NUMBERS = frozenset(
+    "Abs Add Cast Clip Concat Expand Gather Identity Max Min Mul Neg Reshape Slice Squeeze Sub "
+    "Transpose Unsqueeze Where".split()
+)
 _T = ir.DataType
 _SMALL_TYPES = (_T.FLOAT8E4M3FN, _T.FLOAT8E5M2, _T.INT4, _T.UINT4)
 Rule = Callable[[ir.Node], str | None]
@@ -90,6 +98,10 @@ def _constant(node: ir.Node, index: int) -> np.ndarray | None:
 def _is_computed(node: ir.Node, index: int) -> bool:
     value = _input(node, index)
     return value is not None and value.const_value is None
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()
 
 
 def _rank(node: ir.Node, index: int) -> int | None:
@@ -138,7 +150,9 @@ def _pooling(node: ir.Node) -> str | None:
     overshoots = any(
         end + stride > size for end, stride, size in zip(ends, strides, kernel, strict=True)
     )
-    if attribute(node, "ceil_mode") and (dilated or overshoots):
+    if attribute(node, "ceil_mode") and (
+        dilated or overshoots or attribute(node, "count_include_pad")
+    ):
         return "ceil_mode places the last window wrongly"
     return None
 
@@ -194,7 +208,10 @@ def _pad(node: ir.Node) -> str | None:
 
 @_rule("QuantizeLinear")
 def _quantize(node: ir.Node) -> str | None:
-    if _is_computed(node, 1) or node.outputs[0].is_graph_output():
+    point = _constant(node, 2)
+    # It adds the zero point before rounding. Only with such a scale are ties exact, not noise.
+    odd = point is not None and np.any(point % 2) and _is_power_of_two(_constant(node, 1))
+    if odd or _is_computed(node, 1) or _is_computed(node, 2) or node.outputs[0].is_graph_output():
         return "ties are rounded to another integer"
     return None
 
@@ -222,3 +239,42 @@ def _prelu(node: ir.Node) -> str | None:
         return "a computed slope may be broadcast wrongly"
     by_channel = slope.ndim == 1 and slope.size > 1 and _rank(node, 0) != 2
     return "a slope for the last axis would be applied to the second" if by_channel else None
+
+
+def _is_power_of_two(array: np.ndarray | None) -> bool:
+    return array is not None and bool(np.all(np.abs(np.frexp(array.astype(np.float64))[0]) == 0.5))
+
+
+@_rule("Div")
+def _division(node: ir.Node) -> str | None:
+    """It multiplies by the reciprocal, so 21 / 7 is a little over 3. Only rounding shows that."""
+    readers = [node] if _is_float(node.outputs[0]) else []
+    for _ in range(6):
+        readers = [reader for each in readers for reader in each.outputs[0].consumers()]
+        casts = [
+            r for r in readers if r.op_type in ("Cast", "CastLike") and not _is_float(r.outputs[0])
+        ]
+        if casts or any(r.op_type in ("Ceil", "Equal", "Floor", "Round") for r in readers):
+            return (
+                None
+                if _is_power_of_two(_constant(node, 1))
+                else "a quotient that is then rounded can be off by one"
+            )
+        readers = [
+            reader for reader in dict.fromkeys(readers) if reader.op_type in _KEEPS_WHOLE_NUMBERS
+        ]
+    return None
+
+
+@_rule("Mod", "Range")
+def _counts_steps(node: ir.Node) -> str | None:
+    if not _is_float(node.outputs[0]):
+        return None
+    step = _constant(node, len(node.inputs) - 1)
+    return None if _is_power_of_two(step) else "the number of fractional steps can be off by one"
+
+
+@_rule("TopK")
+def _top_k(node: ir.Node) -> str | None:
+    indices = node.outputs[1]
+    return "ties give other indices" if indices.uses() or indices.is_graph_output() else None

@@ -83,5 +83,5 @@ class Runner:
             outputs[index] = request.get_output_tensor(index).data.view(dtype).copy()
         self._idle.append(request)
         if self._guarded and not outputs.pop():
-            raise IndexError("an index is out of range")
+            raise ValueError("an index is out of range, or a size too large to compute exactly")
         return outputs

@@ -1,0 +1,1 @@
+"""Make new files from a model."""

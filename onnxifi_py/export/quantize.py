@@ -1,0 +1,174 @@
+"""A float model to FP8 QuantizeLinear and DequantizeLinear.
+
+onnxruntime's quantiser has only E4M3FN, cannot leave activations in float with it, and scales by the
+standard deviation, which clips the largest weights. Here the largest value sets each scale.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+
+from onnxifi_py import fp8
+from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.measure.error import error
+from onnxifi_py.model.edit import Tape, edited, fresh_names
+from onnxifi_py.model.index import Model, Node
+from onnxifi_py.model.opset import at_opset
+from onnxifi_py.model.protos import attributes, refill
+from onnxifi_py.model.read import Source, read
+from onnxifi_py.model.weights import attach
+from onnxifi_py.model.write import write_model
+from onnxifi_py.progress import announce
+from onnxifi_py.runtime.feeds import Feed, Samples, samples_of
+from onnxifi_py.runtime.session import Session
+
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    source: Model
+    dtype: str
+    weights: int  # how many tensors were quantised
+    activations: int
+    bytes_before: int  # of all the model's weights
+    bytes_after: int
+    errors: dict[str, float]  # for each output, the largest against the float model on any sample
+
+    @property
+    def model(self) -> onnx.ModelProto:
+        return attach(self.source.proto, self.source.weights)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_model(self.source.proto, self.source.weights, Path(path), self.source.files)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "source"}
+
+
+def quantize(
+    graph: Source, inputs: Samples | None = None, *, dtype: Any = "e4m3fn", activations: bool = True
+) -> Quantized:
+    """Quantise the weights of products, convolutions and embeddings, by output channel.
+
+    With `activations`, so are the other inputs of those products and convolutions, each by the
+    largest value that it takes on the `inputs`.
+    """
+    target = fp8.resolve(dtype)
+    if activations and inputs is None:
+        raise OnnxifiError(
+            "Activations need real inputs to set their scales. Give --inputs, or use --weights-only."
+        )
+    original = read(graph, keep=lambda _: False)[0]
+    samples = samples_of(original, inputs)
+    model = at_opset(original, max(21, original.opsets[""]))
+    sites = {node: site for node in model.nodes.values() if (site := _site(model, node))}
+    if not sites:
+        raise OnnxifiError(
+            "The model has no float weights of a MatMul, Gemm, Conv or Gather to quantise."
+        )
+    fed = [n.proto.input[0] for n in sites if n.op != "Gather" and n.graph is model.graph]
+    live = [name for name in dict.fromkeys(fed) if name not in model.constants]
+    largest = _calibrate(model, live, samples) if activations and live else {}
+    writer = _Writer(model, target)
+    replacements = {node: writer.rewrite(node, *site, largest) for node, site in sites.items()}
+    result = edited(model, replacements, lambda proto: writer.prepend(proto.graph))
+    announce("Measuring the error")
+    before, after = Session(original), Session(result)
+    rows = [map(error, after.run(None, feed), before.run(None, feed)) for feed in samples]
+    errors = dict(zip(model.graph.outputs, map(max, zip(*rows, strict=True)), strict=True))
+    counts = len(writer.weights), len(largest)
+    return Quantized(result, target.name, *counts, _bytes(original), _bytes(result), errors)
+
+
+def _bytes(model: Model) -> int:
+    tensors = (model.small_constant(name) for name in model.constants)
+    small = sum(onnx.numpy_helper.to_array(t).nbytes for t in tensors if t is not None)
+    return small + sum(weight.nbytes for weight in model.weights.values())
+
+
+def _site(model: Model, node: Node) -> tuple[int, int] | None:
+    """Which input is the weight, and which of its axes gets a scale for each entry."""
+    position = 0 if node.op == "Gather" else 1
+    if node.op not in ("Conv", "ConvTranspose", "Gather", "Gemm", "MatMul"):
+        return None
+    name = node.proto.input[position]
+    weight = model.weights.get(name)
+    tensor = model.small_constant(name) if node.op != "Gather" else None
+    rank = len(weight.shape if weight else tensor.dims if tensor is not None else ())
+    if name not in model.constants or model.element_type(name) not in _FLOATS or rank < 2:
+        return None
+    by_row = node.op in ("Conv", "Gather") or attributes(node.proto).get("transB")
+    return position, 0 if by_row else rank - 1 if node.op == "MatMul" else 1
+
+
+def _calibrate(model: Model, names: list[str], samples: Sequence[Feed]) -> dict[str, float]:
+    announce("Calibrating")
+    tape = Tape(fresh_names(model), "calibration")
+    sizes = (tape("Abs", tape("Cast", name, to=onnx.TensorProto.FLOAT)) for name in names)
+    results = [tape("ReduceMax", size, keepdims=0) for size in sizes]
+
+    def watch(proto: onnx.ModelProto) -> None:
+        proto.graph.node.extend(tape.nodes)
+        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in results)
+
+    session = Session(edited(model, {}, watch))
+    largest = np.max([session.run(results, feed) for feed in samples], axis=0)
+    for name, value in zip(names, largest, strict=True):
+        if not np.isfinite(value):
+            raise OnnxifiError(f"Tensor {name!r} is {value} on these inputs, so it has no scale.")
+    return dict(zip(names, map(float, largest), strict=True))
+
+
+class _Writer:
+    def __init__(self, model: Model, target: np.dtype[Any]) -> None:
+        self.weights: dict[tuple[str, int], str] = {}
+        self._model = model
+        self._target = target
+        self._names = fresh_names(model)
+        self._shared = Tape(self._names, "fp8")  # goes in the main graph, where every body sees it
+        self._activations: dict[str, str] = {}
+
+    def prepend(self, graph: onnx.GraphProto) -> None:
+        refill(graph.node, [*self._shared.nodes, *graph.node])
+
+    def _scale(self, largest: np.ndarray, name: str) -> np.ndarray:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(self._model.element_type(name))
+        scale = np.where(largest > 0, largest / float(ml_dtypes.finfo(self._target).max), 1)
+        return np.asarray(np.maximum(scale, ml_dtypes.finfo(dtype).tiny), dtype)
+
+    def rewrite(
+        self, node: Node, position: int, axis: int, largest: dict[str, float]
+    ) -> list[onnx.NodeProto]:
+        new = onnx.NodeProto.FromString(node.proto.SerializeToString())
+        new.input[position] = self._weight(new.input[position], axis)
+        tape, name = Tape(self._names, node.name), new.input[0]
+        if name in largest and node.graph is self._model.graph:
+            if name not in self._activations:
+                scale = tape.constant(self._scale(np.array(largest[name]), name))
+                element = onnx.helper.np_dtype_to_tensor_dtype(self._target)
+                codes = tape("QuantizeLinear", name, scale, output_dtype=element)
+                self._activations[name] = tape("DequantizeLinear", codes, scale)
+            new.input[0] = self._activations[name]
+        return [*tape.nodes, new]
+
+    def _weight(self, name: str, axis: int) -> str:
+        if (name, axis) not in self.weights:
+            values = self._model.stored(name).astype(np.float32)
+            others = tuple(other for other in range(values.ndim) if other != axis)
+            if not np.isfinite(values).all():
+                raise OnnxifiError(f"Weight {name!r} holds NaN or infinity, so it has no scale.")
+            scale = self._scale(np.abs(values).max(others, keepdims=True, initial=0), name)
+            codes = fp8.encode(values / scale.astype(np.float32), self._target)
+            self.weights[name, axis] = self._shared(
+                "DequantizeLinear", codes, scale.ravel(), axis=axis
+            )
+        return self.weights[name, axis]

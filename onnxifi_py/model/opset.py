@@ -1,0 +1,121 @@
+"""Move a model to another opset."""
+
+from __future__ import annotations
+
+import onnx
+import onnx.version_converter
+
+from onnxifi_py.errors import OnnxifiError, gist
+from onnxifi_py.model.edit import edited, fresh_names
+from onnxifi_py.model.index import Model, Node
+from onnxifi_py.model.inference import port, refine
+from onnxifi_py.model.protos import Names, all_graphs, attributes
+from onnxifi_py.model.types import UNKNOWN, is_known, loosened
+
+
+def at_opset(model: Model, version: int) -> Model:
+    """The same computation at this opset, or an error that names the node which prevents it.
+
+    onnx's converter is shown one node at a time, since it drops what it does not know from a model.
+    """
+    if model.opsets[""] == version:
+        return model
+    converter = _Converter(model, version)
+    replacements = {n: new for n in model.nodes.values() if (new := converter.convert(n))}
+
+    def relabel(proto: onnx.ModelProto) -> None:
+        for imports in (proto.opset_import, *(f.opset_import for f in proto.functions)):
+            for opset in imports:
+                opset.version = opset.version if opset.domain else version
+        lowest = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
+        proto.ir_version = max(proto.ir_version, lowest)
+
+    for function in model.proto.functions:
+        graph = onnx.GraphProto(node=function.node)
+        for node in (node for inner in all_graphs(graph) for node in inner.node):
+            if not node.domain and _differs(node.op_type, model.opsets[""], version):
+                problem = f"function {function.name!r} holds {node.op_type}, which would change"
+                raise OnnxifiError(f"The model cannot move to opset {version}: {problem}.")
+    return edited(model, replacements, relabel)
+
+
+def _differs(op: str, old: int, new: int) -> bool:
+    if not onnx.defs.has(op, old):  # onnxruntime defines some ops of its own in this domain
+        return False
+    versions = {
+        onnx.defs.has(op, v) and onnx.defs.get_schema(op, v).since_version for v in (old, new)
+    }
+    return len(versions) > 1
+
+
+class _Converter:
+    def __init__(self, model: Model, version: int) -> None:
+        self._model = model
+        self._version = version
+        self._names: Names = fresh_names(model)
+
+    def convert(self, node: Node) -> list[onnx.NodeProto] | None:
+        """The node's replacement, or None if it stays as it is."""
+        old, new = self._model.opsets[""], self._version
+        if "::" in node.op or not _differs(node.op, old, new):
+            return None
+        if node.op == "Constant" and "value" in attributes(node.proto):
+            return None
+        if node.op in ("If", "Loop", "Scan") and min(old, new) >= 11:  # only their types changed
+            return None
+        if node.op in ("Softmax", "LogSoftmax", "Hardmax"):  # their meaning depends on the rank
+            refine(self._model)
+        try:
+            graph = onnx.version_converter.convert_version(self._alone(node), new).graph
+        except Exception as error:
+            cause = gist(error).rpartition("failed: ")[2]
+            problem = f"node {node.name!r} ({node.op}) has no equal there: {cause}"
+            raise OnnxifiError(f"The model cannot move to opset {new}: {problem}") from None
+        nodes = [
+            onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
+            for tensor in graph.initializer
+            if tensor.name not in node.reads
+        ]
+        nodes += graph.node
+        if len(nodes) == 1 and _same(nodes[0], node.proto):
+            return None
+        renamed = {name: name for name in ("", *node.reads, *node.writes)}
+        main = next((each for each in nodes if each.op_type == node.op), nodes[-1])
+        for each in nodes:
+            each.name = (
+                node.name if each is main else self._names.claim(f"{node.name}/{each.op_type}")
+            )
+            for name in each.output:
+                renamed.setdefault(name, self._names.claim(f"{each.name}_result"))
+            each.input[:], each.output[:] = (
+                [renamed[n] for n in names] for names in (each.input, each.output)
+            )
+        main.doc_string = node.proto.doc_string
+        main.metadata_props.extend(node.proto.metadata_props)
+        return nodes
+
+    def _alone(self, node: Node) -> onnx.ModelProto:
+        model = self._model
+        alone = onnx.ModelProto(ir_version=max(model.proto.ir_version, 4))
+        alone.opset_import.add(domain="", version=model.opsets[""])
+        graph = alone.graph
+        graph.node.append(node.proto)
+        for name in node.reads:
+            if (tensor := model.small_constant(name)) is not None:
+                graph.initializer.append(tensor)
+                graph.initializer[-1].name = name
+            else:
+                graph.input.append(port(model, name))
+        for name in node.writes:
+            type_ = model.types.get(name, UNKNOWN)
+            graph.output.add(name=name, type=loosened(type_) if is_known(type_) else None)
+        return alone
+
+
+def _same(a: onnx.NodeProto, b: onnx.NodeProto) -> bool:
+    return (a.op_type, a.input, a.output, attributes(a)) == (
+        b.op_type,
+        b.input,
+        b.output,
+        attributes(b),
+    )
