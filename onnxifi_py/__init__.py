@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from onnxifi_py.errors import OnnxifiWarning as OnnxifiWarning
     from onnxifi_py.errors import suggest as suggest
     from onnxifi_py.export.quantize import quantize as quantize
+    from onnxifi_py.export.split import split as split
     from onnxifi_py.model.ops import op_name as op_name
     from onnxifi_py.model.ops import resolve_op as resolve_op
     from onnxifi_py.model.ops import standard_ops as standard_ops
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from onnxifi_py.partition.region import Region as Region
     from onnxifi_py.partition.result import Partition as Partition
     from onnxifi_py.partition.transform import transform as transform
+    from onnxifi_py.rewrite.rule import Rewrite as Rewrite
     from onnxifi_py.runtime.session import Session as Session
 
 _HOMES = {
@@ -36,6 +38,7 @@ _HOMES = {
     "OnnxifiWarning": "errors",
     "Partition": "partition.result",
     "Region": "partition.region",
+    "Rewrite": "rewrite.rule",
     "Session": "runtime.session",
     "Subgraph": "model.subgraph",
     "attribute": "model.view",
@@ -43,6 +46,7 @@ _HOMES = {
     "op_name": "model.ops",
     "quantize": "export.quantize",
     "resolve_op": "model.ops",
+    "split": "export.split",
     "standard_ops": "model.ops",
     "suggest": "errors",
     "transform": "partition.transform",

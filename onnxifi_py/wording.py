@@ -1,5 +1,9 @@
 """Small helpers for text that people read."""
 
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len
+
 
 def printable(text: str, width: int | None = None) -> str:
     """The text with control characters spelt out, shortened in the middle to a width."""
@@ -11,3 +15,29 @@ def printable(text: str, width: int | None = None) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> list[str]:
+    """Lines of columns, each aligned by its "<" or ">" in `align`."""
+    cells = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def padded(cell: str, width: int, side: str) -> str:
+        space = " " * (width - cell_len(cell))
+        return cell + space if side == "<" else space + cell
+
+    return ["  " + "  ".join(map(padded, row, widths, align)).rstrip() for row in cells]
+
+
+def percent(part: float, whole: float) -> str:
+    """Never rounds to all or to nothing."""
+    share = 100 * part / whole if whole else 0
+    return f"{share:.0f}%" if share in (0, 100) else f"{min(max(share, 0.1), 99.9):.1f}%"
+
+
+def scaled(number: float, unit: str) -> str:
+    for prefix in ("", "k", "M", "G", "T"):
+        if abs(number) < 999.5 or prefix == "T":
+            break
+        number /= 1000
+    return f"{number:.3g} {prefix}{unit}"

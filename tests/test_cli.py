@@ -113,7 +113,7 @@ def bad_files():
         ("lfs.onnx", "git lfs pull"),
         ("n" * 300, "cannot be read"),
         ("m.onnx -o " + "n" * 300, "cannot be written"),
-        ("run m.onnx --shape x=99999999999999999999", "too large"),
+        ("run m.onnx --shape x=999999999999", "too large"),
         ("folder", "is a folder"),
         ("cyclic.onnx", "cycle"),
         ("m.onnx -b openvion", "Did you mean 'openvino'?"),
@@ -132,8 +132,8 @@ def bad_files():
         ("run m.onnx --inputs one.npy", "without a name"),
         ("run m.onnx --inputs ops.txt", "not an .npz file"),
         ("run m.onnx --shape x=big", "NAME=1x3x224x224"),
-        ("run m.onnx --shape z=4", "no input 'z'"),
-        ("run m.onnx --shape x=2x2", "shape 2x2"),
+        ("run m.onnx --shape z=4", "no tensor 'z'"),
+        ("run m.onnx --shape x=2x2", "2x2 does not fit"),
     ],
 )
 def test_bad_input_gets_one_message_and_status_2_and_changes_no_file(partition, words, message):
@@ -189,4 +189,4 @@ def test_progress_shows_on_a_terminal_and_leaves_stdout_alone():
     env = os.environ | {"TERM": "xterm"}
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=terminal, env=env, check=True)
     assert json.loads(done.stdout)["regions"]
-    assert b"Saving" in os.read(screen, 1 << 16)
+    assert b"Ranking the blockers" in os.read(screen, 1 << 16)

@@ -83,7 +83,7 @@ def test_partition_run_reads_and_writes_them(kind, partition):
 def test_a_backend_with_one_fp8_type_is_never_handed_another():
     Path("npu.toml").write_text('ops = ["Cast", "Add"]\ntypes = ["float32", "float8_e4m3fn"]')
     model = parse("""g (float[4] x) => (float[4] y) { [a] a = Cast<to=17>(x) [b] b = Cast<to=1>(a)
-        c = Cast<to=18>(x) d = Cast<to=1>(c) e = Cast<to=19>(w) f = Cast<to=1>(e) 
+        c = Cast<to=18>(x) d = Cast<to=1>(c) e = Cast<to=19>(w) f = Cast<to=1>(e)
         [g] g = Add(b, d) [y] y = Add(g, f) }""")
     part = transform(with_weights(model, w=X), "npu.toml", strict=True)
     assert placed(part) == [["a", "b", "g", "y"]]

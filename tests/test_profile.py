@@ -74,7 +74,6 @@ EVERY = {"wide", "given", "leaky", "half", "back", "flat"}
         ('types = ["float"]\n[op.Cast]\ntypes = ["f32", "FLOAT16"]', set(), ""),
         ("[op.Reshape]\nmax_rank = 3", {"flat"}, "rank 4, limit 3"),
         ("max_dim = 64", {"flat"}, "a dimension is over 64"),
-        ("opset = [9, 16]", {"half", "back", "flat"}, "opset 21 is outside 9 to 16"),
         ('[op.Conv]\nconstant = ["W"]', {"given"}, "input W is not constant"),
         ("[op.Conv]\nconstant = 1", {"given"}, "input W is not constant"),
         ("[op.Conv]\nattributes.pads = { max = 0 }", {"wide"}, "pads=[1, 1, 1, 1] is not allowed"),

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import onnx_ir as ir
 
 from onnxifi_py.model.subgraph import Subgraph
+from onnxifi_py.rewrite.rule import Rewrite
 
 Compiled = Callable[..., Sequence[Any]]
 
@@ -20,6 +21,8 @@ class Backend(ABC):
     """
 
     name: str = ""
+    opset: tuple[int, int] | None = None
+    """The lowest and highest opset that it reads. Regions are converted where that is exact."""
     saved_options: ClassVar[tuple[str, ...]] = ()
     """The attributes that a partitioned file records, and later passes to ``__init__``.
 
@@ -50,6 +53,10 @@ class Backend(ABC):
     def why_not_region(self, subgraph: Subgraph) -> str | None:
         """The reason to refuse a whole region. The nodes at fault are then found by bisection."""
         return None
+
+    def rewrites(self) -> Sequence[Rewrite]:
+        """Its own ways to compute nodes that it lacks. They are tried before the bundled ones."""
+        return ()
 
     @abstractmethod
     def compile(self, subgraph: Subgraph) -> Compiled:

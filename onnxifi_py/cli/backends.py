@@ -11,7 +11,7 @@ def backends(as_json: options.Json = False) -> None:
     import inspect
 
     from onnxifi_py.backend.discovery import backend_class, installed, load_backend
-    from onnxifi_py.report.text import backends_report
+    from onnxifi_py.report.commands import backends_report
 
     rows: list[dict[str, Any]] = []
     for name in installed():

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import io
 import re
-import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from onnxifi_py.errors import OnnxifiError, gist
 from onnxifi_py.progress import announce
@@ -63,42 +61,22 @@ def parse_shapes(arguments: Iterable[str]) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    import numpy as np
-
-    advice = "Save them with numpy.savez(path, name=array)."
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = {name.removesuffix(".npy"): archive.read(name) for name in archive.namelist()}
-        # numpy writes E5M2 as a type that it then cannot read. The other FP8 types it writes as V1.
-        files = {n: io.BytesIO(m[:32].replace(b"<f1", b"|V1") + m[32:]) for n, m in members.items()}
-        return {name: np.lib.format.read_array(file) for name, file in files.items()}
-    except OSError as error:
-        raise OnnxifiError(f"{path} cannot be read: {error.strerror or error}.") from None
-    except Exception:
-        problem = (
-            "holds one array without a name"
-            if path.suffix == ".npy"
-            else "is not an .npz file of plain arrays"
-        )
-        raise OnnxifiError(f"{path} {problem}. {advice}") from None
-
-
 def read_samples(paths: Iterable[Path] | None) -> list[dict[str, np.ndarray]] | None:
+    from onnxifi_py.model.arrays import read_arrays
+
     return [read_arrays(path) for path in paths] if paths else None
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Any], protected: Iterable[Path]) -> None:
-    import numpy as np
-
-    from onnxifi_py.model.write import replacing
-
-    # numpy.savez cannot take every name: "file" is one of its own arguments.
-    with replacing(path, protected) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            if not isinstance(array, np.ndarray):
-                raise OnnxifiError(f"Output {name!r} is not a tensor, so .npz cannot hold it.")
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                foreign = array.dtype.isbuiltin == 2  # from ml_dtypes: stored as raw bytes
-                stored = array.view(f"V{array.itemsize}") if foreign else array
-                np.save(member, array.astype(str) if array.dtype == object else stored)
+def parse_amount(text: str | None, option: str) -> float | None:
+    """
+    >>> parse_amount("8MB", ""), parse_amount("2 MiB", ""), parse_amount("1e6", "")
+    (8000000.0, 2097152.0, 1000000.0)
+    """
+    if text is None:
+        return None
+    match = re.fullmatch(
+        r"(\d+\.?\d*(?:e\d\d?)?) *(?:([kmgt])(i)?)?(?:b|flops?)?", text.strip().lower()
+    )
+    if not match:
+        raise OnnxifiError(f"Write {option} as a number, such as 500k or 8M, not {text!r}.")
+    return float(match[1]) * (1024.0 if match[3] else 1000.0) ** " kmgt".index(match[2] or " ")

@@ -15,12 +15,14 @@ from onnxifi_py.cli.backends import backends
 from onnxifi_py.cli.cut import cut
 from onnxifi_py.cli.quantize import quantize
 from onnxifi_py.cli.run import run
+from onnxifi_py.cli.split import split
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.wording import printable
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "cut": cut,
     "run": run,
+    "split": split,
     "quantize": quantize,
     "backends": backends,
 }

@@ -10,20 +10,6 @@ Model = Annotated[
     str,
     Argument(metavar="MODEL", help="An .onnx file, or hf://OWNER/REPO/FILE.", show_default=False),
 ]
-Backends = Annotated[
-    list[str] | None,
-    Option(
-        "--backend",
-        "-b",
-        metavar="SPEC",
-        help="A backend (name, name:key=value, a profile's path, module:Class). Repeat it in "
-        "order of preference. Default: openvino.",
-    ),
-]
-Deny = Annotated[
-    list[str] | None, Option("--deny", metavar="OP,OP", help="Op types that stay on the fallback.")
-]
-Strict = Annotated[bool, Option("--strict", help="Make a backend's failure an error.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Inputs = Annotated[
     Path | None, Option("--inputs", metavar="FILE.npz", help="The inputs. Default: generated.")
@@ -31,9 +17,6 @@ Inputs = Annotated[
 Samples = Annotated[
     list[Path] | None,
     Option("--inputs", metavar="FILE.npz", help="Real sample inputs. Repeat it for several."),
-]
-Shapes = Annotated[
-    list[str] | None, Option("--shape", metavar="NAME=1x3x224x224", help="An input's shape.")
 ]
 CustomOps = Annotated[
     list[Path] | None,

@@ -26,7 +26,7 @@ def quantize(
     """Quantise a float model to FP8, and report its size and error."""
     from onnxifi_py.export import quantize as exporter
     from onnxifi_py.model.write import check_target
-    from onnxifi_py.report.text import quantize_report
+    from onnxifi_py.report.commands import quantize_report
 
     path = model_path(model)
     output = output or Path(f"{path.stem}.fp8.onnx")

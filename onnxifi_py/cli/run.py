@@ -7,15 +7,15 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from onnxifi_py.cli import options
-from onnxifi_py.cli.files import model_path, parse_shapes, read_arrays, write_arrays
-from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.cli.cutting import Cutting, with_cutting
+from onnxifi_py.cli.files import model_path
 
 
+@with_cutting
 def run(
     model: options.Model,
-    backend: options.Backends = None,
+    cutting: Cutting,
     inputs: options.Inputs = None,
-    shape: options.Shapes = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")
     ] = None,
@@ -25,32 +25,29 @@ def run(
     tolerance: Annotated[
         float, Option(min=0, help="The relative error that --check allows.")
     ] = 1e-4,
-    deny: options.Deny = None,
     custom_ops: options.CustomOps = None,
-    strict: options.Strict = False,
     as_json: options.Json = False,
 ) -> None:
-    """Run a model once. One that is not partitioned yet, or given -b or --deny, is cut first."""
+    """Run a model once. One that is not partitioned yet, or given -b and the like, is cut first."""
     from onnxifi_py.measure.error import error
+    from onnxifi_py.model.arrays import read_arrays, write_arrays
     from onnxifi_py.model.read import is_partitioned
     from onnxifi_py.model.write import check_target
-    from onnxifi_py.partition.transform import transform
-    from onnxifi_py.report.text import partition_report, run_report
+    from onnxifi_py.report.commands import run_report
+    from onnxifi_py.report.text import partition_report
     from onnxifi_py.runtime.feeds import generate
     from onnxifi_py.runtime.session import Session
 
-    path, shapes = model_path(model), parse_shapes(shape or ())
-    if inputs and shapes:
-        raise OnnxifiError("--shape is for generated inputs. Leave it out, or leave out --inputs.")
+    path = model_path(model)
     protected = [path, *filter(None, [inputs])]
     if output:
         check_target(output, protected)
     given = read_arrays(inputs) if inputs else None
-    part = None
-    if backend or deny or not is_partitioned(path):
-        part = transform(path, backend or "openvino", deny=deny or (), strict=strict)
-    session = Session(part or path, strict=strict, custom_ops=custom_ops or ())
-    feed = generate(session.source, shapes) if given is None else given
+    # For a partitioned file, --shape only says what to generate.
+    as_it_is = is_partitioned(path) and not cutting.given.keys() - {"shape", "strict"}
+    part = None if as_it_is else cutting.transform(path)
+    session = Session(part or path, strict=cutting.strict, custom_ops=custom_ops or ())
+    feed = generate(session.source, cutting.shapes if as_it_is else {}) if given is None else given
     started = time.perf_counter()
     results = session.run(None, feed)
     seconds = time.perf_counter() - started

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import cache
 
 import onnx_ir as ir
 from onnx import TypeProto
@@ -30,6 +31,8 @@ class Costs:
 
     def __init__(self, types: Mapping[str, TypeProto]) -> None:
         self._types = types
+        self.shape = cache(self._shape)
+        self.flops_within = cache(self._flops_within)
 
     @classmethod
     def of(cls, model: Model) -> Costs:
@@ -38,7 +41,10 @@ class Costs:
         open_ = {n: nominal(s) for n, s in shapes.items() if s and not is_static(model.types[n])}
         return cls(types_at(model, open_, ranks_suffice=True))
 
-    def shape(self, name: str) -> tuple[int, ...]:
+    def _flops_within(self, node: Node) -> int:
+        return sum(map(self.flops, node.walk()))
+
+    def _shape(self, name: str) -> tuple[int, ...]:
         return nominal(dims(self._types.get(name, UNKNOWN)) or ())
 
     def bytes(self, name: str) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import NodeProto
 
 from onnxifi_py.model.index import Model, Node
@@ -22,20 +23,34 @@ def fresh_names(model: Model) -> Names:
 
 
 class Tape:
-    """Writes the nodes that replace one node. An operand that is not a name becomes a Constant."""
+    """Writes the nodes that replace one node. An operand that is no value becomes a Constant."""
 
-    def __init__(self, names: Names, stem: str) -> None:
+    def __init__(self, names: Names, stem: str, opset: int = 0) -> None:
         self.nodes: list[NodeProto] = []
+        self.opset = opset
         self._names = names
         self._stem = stem
 
     def __call__(self, op: str, *inputs: Any, gives: str = "", **attributes: Any) -> str:
         """Add a node with one result, and return the result's name."""
-        reads = [item if isinstance(item, str) else self.constant(item) for item in inputs]
+        self.several(op, 1, *inputs, **attributes)
+        self.nodes[-1].output[0] = gives or self.nodes[-1].output[0]
+        return str(self.nodes[-1].output[0])
+
+    def several(self, op: str, count: int, /, *inputs: Any, **attributes: Any) -> list[str]:
+        """Add a node with so many results, and return their names."""
+        reads = [self._name_of(item) for item in inputs]
         name = self._names.claim(f"{self._stem}/{op}")
-        result = gives or self._names.claim(f"{name}_result")
-        self.nodes.append(onnx.helper.make_node(op, reads, [result], name, **attributes))
-        return result
+        results = [self._names.claim(f"{name}_result") for _ in range(count)]
+        self.nodes.append(onnx.helper.make_node(op, reads, results, name, **attributes))
+        return results
+
+    def _name_of(self, operand: Any) -> str:
+        if isinstance(operand, ir.Value):
+            return str(operand.name)
+        return (
+            operand or "" if operand is None or isinstance(operand, str) else self.constant(operand)
+        )
 
     def constant(self, value: Any, gives: str = "") -> str:
         array = np.asarray(value, np.float32 if type(value) is float else None)

@@ -134,7 +134,7 @@ class _Flattener:
                 self.graph(body, scope)
             yield node
             return
-        body_copy = _bind(function, node)
+        body_copy = bind(function, node)
         local = dict.fromkeys(("", *function.input), "") | dict(
             zip(function.input, node.input, strict=False)
         )
@@ -190,7 +190,7 @@ def _rename(node: NodeProto, scope: _Scope) -> None:
                 names[index] = new
 
 
-def _bind(function: FunctionProto, call: NodeProto) -> FunctionProto:
+def bind(function: FunctionProto, call: NodeProto) -> FunctionProto:
     """A copy of the function with the call's attributes in place of its references to them."""
     bound = FunctionProto()
     bound.CopyFrom(function)

@@ -16,7 +16,7 @@ import onnx
 
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.model.ops import PURE_DOMAINS, is_random, op_name
-from onnxifi_py.model.protos import bodies, refill
+from onnxifi_py.model.protos import bodies, is_literal, refill
 from onnxifi_py.model.weights import Weight, densify
 
 
@@ -34,7 +34,7 @@ class Node:
 
     @property
     def is_literal(self) -> bool:
-        return self.op == "Constant" and [item.name for item in self.proto.attribute] == ["value"]
+        return self.op == "Constant" and is_literal(self.proto)
 
     def walk(self) -> Iterator[Node]:
         """This node, and those in its bodies at any depth."""

@@ -71,8 +71,8 @@ def _bare(model: Model) -> tuple[onnx.ModelProto, list[onnx.GraphProto]]:
 
 def _infer(model: Model, pinned: Types) -> Types:
     probe, graphs = _bare(model)
-    for graph in graphs if "trt" in model.opsets else ():
-        _stand_in_for_trt(graph)
+    for graph in graphs if model.opsets.keys() & {"trt", "com.microsoft"} else ():
+        _use_stand_ins(graph)
     declared = {v.name: loosened(v.type, keep_rank=True) for v in probe.graph.output}
     for value in probe.graph.input:
         value.type.CopyFrom(pinned.get(value.name, value.type))
@@ -99,10 +99,13 @@ def _infer(model: Model, pinned: Types) -> Types:
     return _run_onnx(model, probe, graphs, gaps | inner) if gaps else types
 
 
-def _stand_in_for_trt(graph: onnx.GraphProto) -> None:
-    """onnx knows nothing of these ops, but each gives the type and shape that some cast would."""
+def _use_stand_ins(graph: onnx.GraphProto) -> None:
+    """onnx knows nothing of these ops, but each gives the type and shape of a standard op."""
     for node in graph.node:
-        if node.domain == "trt" and "FP8" in node.op_type and node.input and node.output:
+        if node.domain == "com.microsoft" and node.op_type in ("FusedConv", "FusedGemm"):
+            node.domain, node.op_type = "", node.op_type.removeprefix("Fused")
+            del node.input[3:]
+        elif node.domain == "trt" and "FP8" in node.op_type and node.input and node.output:
             packs = "Dequantize" not in node.op_type
             node.domain, node.overload = "", ""
             del node.attribute[:], node.output[1:]
@@ -168,7 +171,7 @@ def _symbolic(model: Model, types: Types) -> Types:
         if value.name in gaps and isinstance(value.type, ir.TensorType):
             sizes = None if value.shape is None else [_size(dim) for dim in value.shape]
             found = onnx.helper.make_tensor_type_proto(value.type.dtype, sizes)
-            if _knowledge(found) > _knowledge(types.get(value.name, UNKNOWN)):
+            if knowledge(found) > knowledge(types.get(value.name, UNKNOWN)):
                 better[value.name] = found
     return better
 
@@ -186,7 +189,7 @@ def _unnamed(type_: TypeProto) -> TypeProto:
     return onnx.helper.make_tensor_type_proto(type_.tensor_type.elem_type, sizes)
 
 
-def _knowledge(type_: TypeProto) -> tuple[bool, bool, int]:
+def knowledge(type_: TypeProto) -> tuple[bool, bool, int]:
     shape = dims(type_)
     return is_known(type_), shape is not None, sum(isinstance(dim, int) for dim in shape or ())
 

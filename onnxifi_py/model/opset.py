@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import onnx
 import onnx.version_converter
 
@@ -10,7 +12,9 @@ from onnxifi_py.model.edit import edited, fresh_names
 from onnxifi_py.model.index import Model, Node
 from onnxifi_py.model.inference import port, refine
 from onnxifi_py.model.protos import Names, all_graphs, attributes
-from onnxifi_py.model.types import UNKNOWN, is_known, loosened
+from onnxifi_py.model.types import UNKNOWN, dims, is_known, loosened
+
+_SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 
 
 def at_opset(model: Model, version: int) -> Model:
@@ -20,7 +24,7 @@ def at_opset(model: Model, version: int) -> Model:
     """
     if model.opsets[""] == version:
         return model
-    converter = _Converter(model, version)
+    converter = Converter(model, version)
     replacements = {n: new for n in model.nodes.values() if (new := converter.convert(n))}
 
     def relabel(proto: onnx.ModelProto) -> None:
@@ -39,6 +43,7 @@ def at_opset(model: Model, version: int) -> Model:
     return edited(model, replacements, relabel)
 
 
+@cache
 def _differs(op: str, old: int, new: int) -> bool:
     if not onnx.defs.has(op, old):  # onnxruntime defines some ops of its own in this domain
         return False
@@ -48,29 +53,59 @@ def _differs(op: str, old: int, new: int) -> bool:
     return len(versions) > 1
 
 
-class _Converter:
+class Converter:
     def __init__(self, model: Model, version: int) -> None:
         self._model = model
         self._version = version
         self._names: Names = fresh_names(model)
+        self._ops: dict[object, set[str] | None] = {}
+
+    def changes(self, node: Node) -> bool:
+        """Whether the two opsets define the node's op differently."""
+        return "::" not in node.op and _differs(node.op, self._model.opsets[""], self._version)
+
+    def ops_for(self, node: Node) -> set[str] | None:
+        """The ops that the node becomes, or None if it has no equal. Like nodes are tried once."""
+        model = self._model
+        settings = [item.SerializeToString() for item in node.proto.attribute if not node.bodies]
+        operands = [
+            (
+                model.element_type(n),
+                len(dims(model.types.get(n, UNKNOWN)) or ()),
+                model.small_constant(n) is None,
+            )
+            for n in (*node.proto.input, *node.proto.output)
+        ]
+        key = (node.op, self._allows_no_zero(node), *settings, *operands)
+        if key not in self._ops:
+            try:
+                self._ops[key] = {new.op_type for new in self.convert(node) or ()}
+            except OnnxifiError:
+                self._ops[key] = None
+        return self._ops[key]
 
     def convert(self, node: Node) -> list[onnx.NodeProto] | None:
         """The node's replacement, or None if it stays as it is."""
         old, new = self._model.opsets[""], self._version
-        if "::" in node.op or not _differs(node.op, old, new):
+        if not self.changes(node):
             return None
         if node.op == "Constant" and "value" in attributes(node.proto):
             return None
         if node.op in ("If", "Loop", "Scan") and min(old, new) >= 11:  # only their types changed
             return None
-        if node.op in ("Softmax", "LogSoftmax", "Hardmax"):  # their meaning depends on the rank
+        if node.op in _SOFTMAXES and min(old, new) < 13:  # their meaning depends on the rank
             refine(self._model)
         try:
-            graph = onnx.version_converter.convert_version(self._alone(node), new).graph
+            if node.op in _SOFTMAXES and new < 13 <= old and not self._on_last_axis(node):
+                raise ValueError("before opset 13 it works on all the axes from `axis` on")
+            converted = onnx.version_converter.convert_version(self._alone(node), new)
+            if new < old:  # it lets pass some attributes and types that the older op lacks
+                _check(converted)
         except Exception as error:
             cause = gist(error).rpartition("failed: ")[2]
             problem = f"node {node.name!r} ({node.op}) has no equal there: {cause}"
             raise OnnxifiError(f"The model cannot move to opset {new}: {problem}") from None
+        graph = converted.graph
         nodes = [
             onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
             for tensor in graph.initializer
@@ -94,12 +129,23 @@ class _Converter:
         main.metadata_props.extend(node.proto.metadata_props)
         return nodes
 
+    def _on_last_axis(self, node: Node) -> bool:
+        rank = len(dims(self._model.types.get(node.reads[0], UNKNOWN)) or ())
+        return attributes(node.proto).get("axis", -1) in (-1, rank - 1)
+
+    def _allows_no_zero(self, node: Node) -> bool:
+        """Whether it is a Reshape to a constant shape without zeros, where `allowzero` is idle."""
+        shape = self._model.small_constant(node.proto.input[-1]) if node.op == "Reshape" else None
+        return shape is not None and bool(onnx.numpy_helper.to_array(shape).all())
+
     def _alone(self, node: Node) -> onnx.ModelProto:
         model = self._model
         alone = onnx.ModelProto(ir_version=max(model.proto.ir_version, 4))
         alone.opset_import.add(domain="", version=model.opsets[""])
         graph = alone.graph
         graph.node.append(node.proto)
+        if self._allows_no_zero(node):
+            graph.node[0].ClearField("attribute")
         for name in node.reads:
             if (tensor := model.small_constant(name)) is not None:
                 graph.initializer.append(tensor)
@@ -110,6 +156,15 @@ class _Converter:
             type_ = model.types.get(name, UNKNOWN)
             graph.output.add(name=name, type=loosened(type_) if is_known(type_) else None)
         return alone
+
+
+def _check(model: onnx.ModelProto) -> None:
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = model.ir_version
+    context.opset_imports = {opset.domain: opset.version for opset in model.opset_import}
+    for node in model.graph.node:
+        onnx.checker.check_node(node, context)
+    onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
 
 
 def _same(a: onnx.NodeProto, b: onnx.NodeProto) -> bool:

@@ -37,6 +37,11 @@ def attributes(node: NodeProto) -> dict[str, Any]:
     return {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
 
 
+def is_literal(node: NodeProto) -> bool:
+    """Whether the node is a Constant that holds a plain tensor."""
+    return node.op_type == "Constant" and [item.name for item in node.attribute] == ["value"]
+
+
 def refill(field: Any, items: Iterable[Any]) -> None:
     """Replace a repeated field's items, which may come from the field itself."""
     items = list(items)

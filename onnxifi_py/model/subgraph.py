@@ -12,7 +12,9 @@ import onnx
 from onnx import numpy_helper
 
 from onnxifi_py.model.index import Model, Node, in_order
-from onnxifi_py.model.inference import port
+from onnxifi_py.model.inference import infer, port
+from onnxifi_py.model.opset import at_opset
+from onnxifi_py.model.protos import is_literal, refill
 from onnxifi_py.model.weights import Weight, attach, take
 
 Fold = Callable[[Sequence[str]], Sequence[np.ndarray]]
@@ -61,6 +63,7 @@ class Subgraph:
     outputs: Sequence[str]
     fold: Fold
     types: Mapping[str, onnx.TypeProto] = field(default_factory=dict)  # in place of the inferred
+    opset: int | None = None  # in place of the model's
     alone: bool = False  # nothing else runs in turn with it, so its threads may wait busily
 
     @classmethod
@@ -131,7 +134,13 @@ class Subgraph:
             domains |= source.opsets.keys()
         for domain in sorted(domains | {""}):
             model.opset_import.add(domain=domain, version=source.opsets.get(domain, 1))
-        return model, weights
+        if self.opset is None:
+            return model, weights
+        unconverted = Model(model, weights)
+        infer(unconverted)
+        converted = at_opset(unconverted, self.opset)
+        _constants_to_initializers(converted.proto.graph)
+        return converted.proto, converted.weights
 
     def _add_constants(self, graph: onnx.GraphProto, names: list[str]) -> dict[str, Weight]:
         source = self.source
@@ -149,3 +158,10 @@ class Subgraph:
                 weights[name] = weight
             graph.initializer.append(tensor)
         return weights
+
+
+def _constants_to_initializers(graph: onnx.GraphProto) -> None:
+    for node in filter(is_literal, graph.node):
+        graph.initializer.append(node.attribute[0].t)
+        graph.initializer[-1].name = node.output[0]
+    refill(graph.node, (node for node in graph.node if not is_literal(node)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -102,6 +103,23 @@ def shape_text(shape: Shape | None) -> str:
     if shape is None:
         return "any shape"
     return "x".join("?" if dim is None else str(dim) for dim in shape) or "scalar"
+
+
+def input_shapes(
+    declared: Mapping[str, TypeProto], given: Mapping[str, tuple[int, ...]]
+) -> dict[str, Shape | None]:
+    """The inputs' shapes. A size given for a named dimension holds wherever that name stands."""
+    shapes = {name: dims(type_) for name, type_ in declared.items()}
+    named = {
+        dim: size
+        for name, shape in given.items()
+        for dim, size in zip(shapes.get(name) or (), shape, strict=False)
+        if isinstance(dim, str)
+    }
+    return {
+        n: s and tuple(named.get(d, d) if isinstance(d, str) else d for d in s)
+        for n, s in shapes.items()
+    } | dict(given)
 
 
 def nominal(shape: Shape) -> tuple[int, ...]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
 from onnxifi_py.backend.contract import Backend
 from onnxifi_py.errors import OnnxifiError, complain, gist
 from onnxifi_py.model.index import Model, Node
+from onnxifi_py.model.opset import Converter
 from onnxifi_py.model.subgraph import Fold, reads_of
 from onnxifi_py.partition.bisection import culprits
 from onnxifi_py.partition.region import Region
+from onnxifi_py.partition.steering import Steering
 
+Kind = tuple[str, str]  # an op, and a reason to refuse it
 DENIED = "denied"
 NOT_LISTED = "not among the backend's ops"
 
@@ -40,39 +43,63 @@ class Claims:
         backend: Backend,
         model: Model,
         view: Callable[[], dict[str, ir.Node]],
-        *,
-        deny: Collection[str],
+        steering: Steering,
         strict: bool,
     ) -> None:
         self.backend = backend
         self.model = model
         self.ops = supported_ops(backend)
         self._view = view if backend.overrides("why_unsupported") else None
-        self._deny = deny
+        self._steering = steering
         self._strict = strict
         self._answers: dict[Node, str | None] = {}
+        self._verdicts: dict[Node, str | None] = {}
         self._reviewed: set[frozenset[Node]] = set()
         self._broken = False
+        own = model.opsets[""]
+        lowest, highest = backend.opset or (own, own)
+        self._opset = None if lowest <= own <= highest else min(max(own, lowest), highest)
+        self._converter = Converter(model, self._opset) if self._opset else None
 
-    def why_not_op(self, op: str) -> str | None:
-        if self._deny and is_denied(op, self._deny):
-            return DENIED
-        return None if op in self.ops else NOT_LISTED
+    def is_steered(self, node: Node) -> bool:
+        """Whether the user keeps the node from this backend."""
+        steering = self._steering
+        return bool(
+            is_denied(node.op, steering.deny) or steering.why_not(node.name, self.backend.name)
+        )
 
-    def why_not(self, node: Node, waived: Collection[tuple[str, str]] = ()) -> str | None:
-        """The reason not to take the node with all that is in it, unless (op, reason) is waived."""
+    def refusals(self, nodes: Iterable[Node], waived: Collection[Kind]) -> dict[Node, str]:
+        verdicts = self._verdicts
+        for node in (node for node in nodes if node not in verdicts):
+            verdicts[node] = self.why_not(node)
+        refused = (node for node in nodes if verdicts[node])
+        return {node: reason for node in refused if (reason := self.why_not(node, waived))}
+
+    def why_not(self, node: Node, waived: Collection[Kind] = ()) -> str | None:
+        """The reason not to take the node with all that is in it, unless its kind is waived."""
         if node.op == "Constant":
             return None
-        reason = self.why_not_op(node.op)
-        if reason is None or (node.op, reason) in waived:
-            reason = self._ask(node)
-        if reason and (node.op, reason) not in waived:
+        if reason := self._steering.why_not(node.name, self.backend.name):
             return reason
+        for reason in self._objections(node):
+            if reason and (node.op, reason) not in waived:
+                return reason
         for body in node.bodies.values():
             for inner in body.nodes:
                 if self.why_not(inner, waived):
                     return "its body holds nodes that the backend does not take"
         return None
+
+    def _objections(self, node: Node) -> Iterator[str | None]:
+        if self._steering.deny and is_denied(node.op, self._steering.deny):
+            yield DENIED
+        if node.op not in self.ops:
+            yield NOT_LISTED
+        yield self._ask(node)
+        if self._converter and self._converter.changes(node):
+            ops = self._converter.ops_for(node) if self._steering.converts_opset else None
+            if ops is None or not self.ops.issuperset(ops - {"Constant", node.op}):
+                yield f"it has no equal at opset {self._opset}"
 
     def _ask(self, node: Node) -> str | None:
         if self._view is not None and node not in self._answers:
@@ -97,7 +124,9 @@ class Claims:
         chain = self.model.weight_chain(reads_of(members))
         copies = {node for node in chain if self.why_not(node) is None}
         backend = self.backend
-        return Region(backend.name, backend.options, self.model, members, copies, backend)
+        return Region(
+            backend.name, backend.options, self.model, members, copies, backend, self._opset
+        )
 
     def review(self, region: Region, fold: Fold) -> bool:
         """Show the backend a whole region. If it objects, decline the nodes at fault from now on."""
@@ -113,5 +142,6 @@ class Claims:
         if reason is None:
             self._reviewed.add(key)
             return True
+        self._verdicts.clear()
         self._answers |= culprits(region.members, fails) or dict.fromkeys(key, reason)
         return False

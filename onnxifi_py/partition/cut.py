@@ -12,7 +12,10 @@ N = TypeVar("N", bound=Hashable)
 
 
 def cut(
-    dag: nx.DiGraph[N], supported: Container[N], prefers_late: Callable[[N], bool] = lambda _: False
+    dag: nx.DiGraph[N],
+    supported: Container[N],
+    prefers_late: Callable[[N], bool] = lambda _: False,
+    breaks: Container[tuple[N, N]] = (),
 ) -> list[list[N]]:
     """Group the supported nodes into the fewest regions that leave the graph acyclic.
 
@@ -22,6 +25,7 @@ def cut(
     No cut has fewer: the path to the highest level has a supported stretch at every level, and to
     merge two stretches would enclose the unsupported node between them.
 
+    An edge among `breaks` counts as if it led through an unsupported node.
     Nodes that prefer it then move to the latest region that their successors allow.
     The cost is O(nodes + edges). Regions come in running order.
 
@@ -34,13 +38,13 @@ def cut(
     for node in order:
         here, inside = level[node], node in supported
         for after in successors[node]:
-            reached = here + (inside and after not in supported)
+            reached = here + (inside and (after not in supported or (node, after) in breaks))
             if reached > level[after]:
                 level[after] = reached
     members = [node for node in order if node in supported]
     highest = max((level[node] for node in members), default=0)
     for node in reversed(members) if highest else ():
-        limits = [level[after] - (after not in supported) for after in successors[node]]
+        limits = [level[n] - (n not in supported or (node, n) in breaks) for n in successors[node]]
         latest = min(*limits, highest) if limits else 0
         if latest > level[node] and prefers_late(node):
             level[node] = latest

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import networkx as nx
 import onnx
@@ -35,7 +35,7 @@ class Tie:
 class Cutter:
     """Some nodes of one graph, such that no path leaves them and comes back."""
 
-    def __init__(self, model: Model, nodes: Group) -> None:
+    def __init__(self, model: Model, nodes: Group, cuts: Iterable[str] = ()) -> None:
         self.model = model
         self.nodes = nodes
         self.dag: nx.DiGraph[Node] = nx.DiGraph()
@@ -44,6 +44,10 @@ class Cutter:
         self.dag.add_edges_from(
             (giver[name], node) for node in nodes for name in node.reads if name in giver
         )
+        self._breaks = [
+            (giver[n], r) for n in cuts if n in giver for r in giver[n].graph.readers.get(n, ())
+        ]
+        self._grows = cache(partial(_grows, model, Costs(model.types)))
         self.units = [unit for unit in quantized_units(model, nodes) if unit[0] in self.dag]
 
     @cached_property
@@ -112,13 +116,29 @@ class Cutter:
         followers = defaultdict(list)
         for node, head in leader.items():
             followers[head].append(node)
-        found = cut(contract(self.dag, leader | fixed), accepted, self._grows)
+        breaks = {(leader.get(a, a), leader.get(b, b)) for a, b in self._breaks}
+        found = cut(contract(self.dag, leader | fixed), accepted, self._grows, breaks)
         return [in_order(n for head in r for n in followers.get(head, [head])) for r in found], held
 
-    def _grows(self, node: Node) -> bool:
-        size = Costs(self.model.types).bytes
-        live = [name for name in node.reads if name not in self.model.constants]
-        return sum(map(size, node.writes)) > sum(map(size, live))
+    def atoms(self, region: Group, ties: Sequence[Tie]) -> list[Group]:
+        """A region's smallest parts that may be parted from each other, in running order."""
+        inside = set(region)
+        dag = nx.DiGraph(self.dag.subgraph(region))
+        for tie in (tie for tie in ties if inside.issuperset(tie.nodes)):
+            nx.add_cycle(dag, tie.nodes)
+        condensed = nx.condensation(dag)
+        members = {part: in_order(condensed.nodes[part]["members"]) for part in condensed}
+        order = nx.lexicographical_topological_sort(
+            condensed, key=lambda part: members[part][0].index
+        )
+        return [members[part] for part in order]
+
+    def pieces(self, taken: Sequence[Group], apart: Collection[Node] = ()) -> list[Group]:
+        """In running order: the regions, these nodes by themselves, and the rest in the fewest groups."""
+        rest = set(self.nodes).difference(apart, *taken)
+        units = ([node for node in unit if not node.constant] for unit in self.units)
+        ties = [Tie(unit, "") for unit in units if rest.issuperset(unit)]
+        return self.in_running_order([*taken, *self.regions(rest, ties, taken)[0]])
 
     def in_running_order(self, groups: Iterable[Group]) -> list[Group]:
         """The groups, and every other node by itself, as near to the file's order as can be."""
@@ -126,6 +146,11 @@ class Cutter:
         dag = contract(self.dag, {n: head for head, group in by_head.items() for n in group})
         order = nx.lexicographical_topological_sort(dag, key=lambda node: node.index)
         return [by_head.get(head, [head]) for head in order]
+
+
+def _grows(model: Model, costs: Costs, node: Node) -> bool:
+    live = [name for name in node.reads if name not in model.constants]
+    return sum(map(costs.bytes, node.writes)) > sum(map(costs.bytes, live))
 
 
 def _hold_back(ties: Sequence[Tie], accepted: set[Node], held: dict[Node, str]) -> list[Tie]:

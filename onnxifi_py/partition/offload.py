@@ -20,7 +20,7 @@ from onnxifi_py.model.types import UNKNOWN, is_known
 from onnxifi_py.partition.cutter import Cutter
 from onnxifi_py.partition.region import Region
 
-_BACKEND, _OPTIONS = "onnxifi.backend", "onnxifi.options"
+_BACKEND, _OPTIONS, _OPSET = "onnxifi.backend", "onnxifi.options", "onnxifi.opset"
 _NODE_METADATA_IR_VERSION = 10
 # onnxruntime dies on these ops in a function unless the default is spelt out.
 _NEEDED_DEFAULTS = {
@@ -70,6 +70,8 @@ class _Wrapper:
             if region.options:
                 options = json.dumps(dict(region.options), sort_keys=True)
                 call.metadata_props.add(key=_OPTIONS, value=options)
+            if region.opset:
+                call.metadata_props.add(key=_OPSET, value=str(region.opset))
             self._regions[region.members[0].graph].append(region)
             self._calls[region.members[0]] = call
 
@@ -140,7 +142,7 @@ def unwrap(model: Model, offloaded: Sequence[Offloaded]) -> list[Region]:
     placed: set[Node] = set()
     for number, entry in enumerate(offloaded):
         try:
-            backend = entry.metadata[_BACKEND]
+            backend, opset = entry.metadata[_BACKEND], int(entry.metadata.get(_OPSET, 0)) or None
             options = {
                 str(k): str(v) for k, v in json.loads(entry.metadata.get(_OPTIONS, "{}")).items()
             }
@@ -150,5 +152,7 @@ def unwrap(model: Model, offloaded: Sequence[Offloaded]) -> list[Region]:
         nodes = {model.nodes[name] for name in entry.nodes if name in model.nodes}
         if members := in_order(node for node in nodes - placed if not node.constant):
             placed.update(members)
-            regions.append(Region(backend, options, model, members, nodes.difference(members)))
+            regions.append(
+                Region(backend, options, model, members, nodes.difference(members), None, opset)
+            )
     return regions

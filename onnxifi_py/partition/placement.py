@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 from onnxifi_py.backend.contract import Backend
+from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.model.costs import Costs
 from onnxifi_py.model.index import Graph, Model, Node
 from onnxifi_py.model.inference import refine
+from onnxifi_py.model.subgraph import reads_of
 from onnxifi_py.model.types import UNKNOWN, has_rank, is_static
 from onnxifi_py.model.view import view
-from onnxifi_py.partition.claims import DENIED, NOT_LISTED, Claims
-from onnxifi_py.partition.cutter import Cutter, Group
+from onnxifi_py.partition.capacity import within_capacity
+from onnxifi_py.partition.claims import DENIED, NOT_LISTED, Claims, Kind
+from onnxifi_py.partition.cutter import Cutter, Group, Tie
 from onnxifi_py.partition.engines import Engines
 from onnxifi_py.partition.region import Region
+from onnxifi_py.partition.steering import Steering
 from onnxifi_py.progress import announce
 
 MAX_FUNCTIONS = 10_000  # onnx's checker refuses a model with more
-Waived = Collection[tuple[str, str]]
 
 
 @dataclass
 class Plan:
     groups: list[tuple[Claims, Group]] = field(default_factory=list)
     reasons: dict[Node, list[str]] = field(default_factory=dict)  # one for each backend
+
+    def drop(self, groups: Collection[Group], reason: str) -> None:
+        self.reasons |= {
+            n: [reason] for g in groups for top in g for n in top.walk() if not n.constant
+        }
+        self.groups = [item for item in self.groups if item[1][0] not in self.reasons]
 
 
 def can_cut_inside(node: Node, model: Model) -> bool:
@@ -36,26 +46,41 @@ class Placer:
     """Cuts one model for some backends, as often as it is asked to."""
 
     def __init__(
-        self, model: Model, backends: Sequence[Backend], deny: Collection[str], strict: bool
+        self, model: Model, backends: Sequence[Backend], steering: Steering, strict: bool
     ) -> None:
         self.model = model
+        self.backends = backends
+        self.steering = steering
+        self.strict = strict
         self.engines = Engines(model)
-        self._settings = backends, deny, strict
         self._start()
 
-    def _start(self) -> None:
-        model, (backends, deny, strict) = self.model, self._settings
-        nodes = cache(partial(view, model, lambda name: self.engines.fold([name])[0]))
-        self.claims = [Claims(b, model, nodes, deny=deny, strict=strict) for b in backends]
-        self.cutter = cache(lambda graph: Cutter(model, graph.live))
+    def similar(self, model: Model, steering: Steering | None = None) -> Placer:
+        return Placer(model, self.backends, steering or self.steering, self.strict)
 
-    def place(self) -> tuple[list[Region], Plan]:
-        """Regions that their backends have seen whole and accept."""
+    def _start(self) -> None:
+        model = self.model
+        self.view = cache(partial(view, model, lambda name: self.engines.fold([name])[0]))
+        self.claims = [
+            Claims(b, model, self.view, self.steering, self.strict) for b in self.backends
+        ]
+        self.cutter = cache(lambda graph: Cutter(model, graph.live, self.steering.cuts))
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs.of(self.model)
+
+    def draft(self) -> Plan:
+        """The cut that follows from the backends' answers about single nodes."""
         announce("Cutting")
         plan = self.plan()
         if self._types_fell_short(plan) and refine(self.model):
             self._start()
             plan = self.plan()
+        return plan
+
+    def settle(self, plan: Plan) -> tuple[list[Region], Plan]:
+        """Regions that their backends have seen whole and accept."""
         while True:
             regions = [claims.region(group) for claims, group in plan.groups]
             verdicts: list[bool] = []
@@ -63,8 +88,24 @@ class Placer:
                 announce(f"Asking {region.backend} about region {len(verdicts) + 1}/{len(regions)}")
                 verdicts.append(claims.review(region, self.engines.fold))
             if all(verdicts):
+                self._check_steering(plan)
                 return regions, plan
             plan = self.plan()
+
+    def _check_steering(self, plan: Plan) -> None:
+        names = [backend.name for backend in self.backends]
+        for node, reasons in plan.reasons.items():
+            if home := self.steering.pinned.get(node.name):
+                reason = reasons[min(names.index(home), len(reasons) - 1)]
+                raise OnnxifiError(
+                    f"Node {node.name!r} is pinned to {home}, but stays behind: {reason}."
+                )
+        for _, group in plan.groups if self.steering.cuts else ():
+            inside = {name for node in group for name in node.reads}.difference(reads_of(group))
+            for name in sorted(inside.intersection(self.steering.cuts)):
+                raise OnnxifiError(
+                    f"No cut can go at {name!r}: the nodes around it must stay together."
+                )
 
     def _types_fell_short(self, plan: Plan) -> bool:
         """Whether a node stayed behind that better shape inference might offload."""
@@ -73,33 +114,52 @@ class Placer:
         return any(
             not known(types.get(name, UNKNOWN))
             for node, reasons in plan.reasons.items()
-            if not {DENIED, NOT_LISTED}.issuperset(reasons)
+            if not {DENIED, NOT_LISTED}.issuperset(reasons) and node.name not in self.steering.kept
             for name in (*node.reads, *node.writes)
         )
 
-    def plan(self, waived: Waived = ()) -> Plan:
-        """The cut that follows from the answers so far, were these (op, reason) pairs no bar."""
-        plan = Plan()
-        self._plan_graph(self.model.graph, waived, plan)
-        excess = len(plan.groups) + len(self.model.proto.functions) - MAX_FUNCTIONS
-        if excess > 0:
-            smallest = sorted(plan.groups, key=lambda item: len(item[1]))[:excess]
-            reason = f"a file holds at most {MAX_FUNCTIONS:,} regions"
-            for _, group in smallest:
-                plan.reasons |= {node: [reason] for node in group}
-            plan.groups = [item for item in plan.groups if item[1][0] not in plan.reasons]
+    def plan(self, waived: Collection[Kind] = (), granted: Collection[Node] = ()) -> Plan:
+        """The cut, were these kinds no bar, and did the first backend take these nodes too."""
+        plan, bounds = Plan(), self.steering.bounds
+        self._plan_graph(self.model.graph, waived, granted, plan)
+
+        def flops(group: Group) -> int:
+            return sum(map(self.costs.flops_within, group))
+
+        def smallest(count: int, size: Callable[[Group], int]) -> list[Group]:
+            return (
+                sorted((group for _, group in plan.groups), key=size)[:count] if count > 0 else []
+            )
+
+        if bounds.min_nodes:
+            few = [g for _, g in plan.groups if len(g) < bounds.min_nodes]
+            plan.drop(few, f"its region would have fewer than {bounds.min_nodes} nodes")
+        if bounds.min_flops:
+            light = [g for _, g in plan.groups if flops(g) < bounds.min_flops]
+            plan.drop(light, f"its region would do fewer than {bounds.min_flops:g} FLOPs")
+        if bounds.keep_regions is not None:
+            excess = smallest(len(plan.groups) - bounds.keep_regions, flops)
+            plan.drop(excess, f"its region is not among the {bounds.keep_regions} largest")
+        excess = smallest(len(plan.groups) + len(self.model.proto.functions) - MAX_FUNCTIONS, len)
+        plan.drop(excess, f"a file holds at most {MAX_FUNCTIONS:,} regions")
         return plan
 
-    def _plan_graph(self, graph: Graph, waived: Waived, plan: Plan) -> None:
+    def _plan_graph(
+        self, graph: Graph, waived: Collection[Kind], granted: Collection[Node], plan: Plan
+    ) -> None:
         cutter = self.cutter(graph)
         left: dict[Node, list[str]] = {node: [] for node in cutter.nodes}
         found: list[tuple[Claims, Group]] = []
         for claims in self.claims:
-            why_not = partial(claims.why_not, waived=waived)
-            refused = {node: reason for node in left if (reason := why_not(node))}
-            ties = cutter.ties(claims.backend, why_not)
+            refused = claims.refusals(left, waived)
+            for node in granted if claims is self.claims[0] else ():
+                refused.pop(node, None)
+            ties = cutter.ties(claims.backend, partial(claims.why_not, waived=waived))
             groups, held = cutter.regions(left.keys() - refused, ties, [g for _, g in found])
-            found += [(claims, group) for group in groups]
+            for group in groups:
+                parts, oversize = self._fitted(cutter, group, ties)
+                found += [(claims, part) for part in parts]
+                held |= dict.fromkeys(oversize, "too large for a region")
             left = {n: [*left[n], reason] for n, reason in (refused | held).items()}
         if len(self.claims) > 1:
             order = cutter.in_running_order(group for _, group in found)
@@ -110,7 +170,15 @@ class Placer:
         for node in (node for node in left if node.bodies):
             for body in node.bodies.values():
                 if can_cut_inside(node, self.model):
-                    self._plan_graph(body, waived, plan)
+                    self._plan_graph(body, waived, granted, plan)
                 else:
                     inside = (n for top in body.nodes for n in top.walk() if not n.constant)
                     plan.reasons |= {inner: [f"inside a {node.op}"] for inner in inside}
+
+    def _fitted(
+        self, cutter: Cutter, group: Group, ties: Sequence[Tie]
+    ) -> tuple[list[Group], list[Node]]:
+        bounds = self.steering.bounds
+        if bounds.max_nodes is None and bounds.max_weight_bytes is None:
+            return [group], []
+        return within_capacity(self.model, cutter.atoms(group, ties), bounds)

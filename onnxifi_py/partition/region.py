@@ -20,6 +20,7 @@ class Region:
     members: Sequence[Node]
     copies: set[Node] = field(default_factory=set)  # weight-only nodes that the backend takes
     instance: Backend | None = None
+    opset: int | None = None  # that its backend needs, if that is not the model's
 
     @property
     def nodes(self) -> list[str]:
@@ -44,7 +45,8 @@ class Region:
         return replace(self, members=in_order(members))
 
     def subgraph(self, fold: Fold, outputs: Sequence[str] | None = None) -> Subgraph:
-        return Subgraph.of(self.source, self.members, fold, outputs=outputs, copies=self.copies)
+        subgraph = Subgraph.of(self.source, self.members, fold, outputs=outputs, copies=self.copies)
+        return replace(subgraph, opset=self.opset)
 
     def __repr__(self) -> str:
         return f"<Region of {len(self.nodes)} nodes on {self.backend}>"

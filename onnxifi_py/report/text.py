@@ -3,52 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
-
-from rich.cells import cell_len
+from collections.abc import Sequence
 
 from onnxifi_py.backend.discovery import FALLBACK
-from onnxifi_py.export.quantize import Quantized
-from onnxifi_py.model.types import shape_text
 from onnxifi_py.partition.region import Region
-from onnxifi_py.partition.result import Partition
-from onnxifi_py.wording import count, printable
+from onnxifi_py.partition.result import Partition, Placed, Why
+from onnxifi_py.wording import count, percent, printable, scaled, table
 
-_ROWS = 6  # of each table, so that the report fits one screen
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> list[str]:
-    """Lines of columns, each aligned by its "<" or ">" in `align`."""
-    cells = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-
-    def padded(cell: str, width: int, side: str) -> str:
-        space = " " * (width - cell_len(cell))
-        return cell + space if side == "<" else space + cell
-
-    return ["  " + "  ".join(map(padded, row, widths, align)).rstrip() for row in cells]
-
-
-def percent(part: float, whole: float) -> str:
-    """Never rounds to all or to nothing."""
-    share = 100 * part / whole if whole else 0
-    return f"{share:.0f}%" if share in (0, 100) else f"{min(max(share, 0.1), 99.9):.1f}%"
-
-
-def scaled(number: float, unit: str) -> str:
-    for prefix in ("", "k", "M", "G", "T"):
-        if abs(number) < 999.5 or prefix == "T":
-            break
-        number /= 1000
-    return f"{number:.3g} {prefix}{unit}"
+_REAL_WORK = 1e-4  # a region with a smaller share of the FLOPs is not worth its two cuts
+_ROWS = 5  # of each table, so that the report fits one screen
 
 
 def where(region: Region) -> str:
     return " ".join((region.backend, *region.options.values()))
 
 
-def partition_report(part: Partition, title: str) -> str:
+def summary(part: Partition, title: str) -> list[str]:
     totals = part.totals
     lines = [
         f"{printable(title)}: {count(len(part.regions), 'region')} for "
@@ -61,16 +31,86 @@ def partition_report(part: Partition, title: str) -> str:
     ]
     if any(region.simulated for region in part.regions):
         lines.append("  A profile's regions are simulated: they run on onnxruntime.")
-    for section in (_regions(part), _left_behind(part)):
-        lines += ["", *section] if section else []
-    return "\n".join(lines)
+    rewrites = [f"{r.op} ({r.rewrite}, {count(len(r.nodes), 'node')})" for r in part.rewrites]
+    return lines + [printable(f"  Rewritten: {', '.join(rewrites)}")] * bool(rewrites)
+
+
+def advice(part: Partition, *, fixes: bool) -> list[str]:
+    """Sentences on what would give fewer or better regions."""
+    lines = []
+    for fix in part.fixes if fixes else ():
+        ops = "this op" if len(fix.ops) == 1 else f"these {len(fix.ops)} ops"
+        lines.append(
+            f"Add {ops}, and {len(part.regions)} regions become {fix.regions}: {', '.join(fix.ops)}"
+        )
+    if hint := part.shape_hint:
+        flags = " ".join(
+            f"--shape {name}={'x'.join(map(str, s))}" for name, s in hint.shapes.items()
+        )
+        gain = f"{percent(hint.share, 1)} of the FLOPs in {count(hint.regions, 'region')}"
+        lines.append(f"Fixed shapes would offload {gain}. With your own sizes, add: {flags}")
+    if idle := sum(part.flops(region) < _REAL_WORK * part.totals.flops for region in part.regions):
+        option = f"--min-flops {_REAL_WORK * part.totals.flops:.2g}".replace("e+0", "e").replace(
+            "e+", "e"
+        )
+        lines.append(f"{count(idle, 'region')} with no real work to do: {option} keeps such behind")
+    return [*map(printable, lines)]
+
+
+def partition_report(part: Partition, title: str, *, explain: bool = False) -> str:
+    hints = advice(part, fixes=explain)
+    if not explain and len(part.regions) > 1:
+        hints.append("--explain shows what would join the regions")
+    tables = [_blockers(part)] if explain else [_regions(part), _left_behind(part)]
+    sections = (summary(part, title), *tables, [f"  {hint}" for hint in hints])
+    return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def _blockers(part: Partition) -> list[str]:
+    rows = [
+        (
+            printable(b.op, 32),
+            f"{b.nodes:,}",
+            b.regions_saved,
+            percent(b.flops_gained, part.totals.flops),
+            scaled(b.bytes_removed, "B"),
+            printable(b.reason, 90),
+        )
+        for b in part.blockers[: 2 * _ROWS]
+    ]
+    lines = table(
+        ("If it took", "Nodes", "Regions saved", "FLOPs gained", "Bytes removed", "Reason"),
+        rows,
+        "<>>>><",
+    )
+    return [*lines, *_more(len(part.blockers) - len(rows), "more blocker")] if rows else []
+
+
+def why_report(answers: Sequence[Why]) -> str:
+    def line(placed: Placed) -> str:
+        place = f"runs on the fallback ({placed.backend}): " if placed.backend else ""
+        where = (
+            f"{place}{placed.reason}"
+            if placed.region is None
+            else f"is in region {placed.region}, on {placed.backend}"
+        )
+        return printable(f"{placed.node} ({placed.op}) {where}")
+
+    lines = []
+    for answer in answers[:_ROWS]:
+        lines.append(line(answer.placed))
+        if answer.path:
+            first, *_, last = answer.path
+            lines.append(f"  This path keeps regions {first.region} and {last.region} apart:")
+            lines += [f"    {line(step)}" for step in answer.path]
+    return "\n".join(lines + _more(len(answers[_ROWS:]), "more node"))
 
 
 def _regions(part: Partition) -> list[str]:
     if not part.regions:
         return []
     flops = [part.flops(region) for region in part.regions]
-    largest = sorted(sorted(range(len(flops)), key=lambda number: -flops[number])[: _ROWS - 1])
+    largest = sorted(sorted(range(len(flops)), key=lambda number: -flops[number])[: _ROWS - 2])
     rows = [
         (
             number,
@@ -94,7 +134,7 @@ def _left_behind(part: Partition) -> list[str]:
         (
             printable(op, 32),
             f"{number:,}",
-            printable(reason, 90) + ("" if home == FALLBACK else f" (runs on {home})"),
+            printable(str(reason), 90) + ("" if home == FALLBACK else f" (runs on {home})"),
         )
         for (op, reason, home), number in groups.most_common(_ROWS)
     ]
@@ -104,47 +144,3 @@ def _left_behind(part: Partition) -> list[str]:
 
 def _more(number: int, noun: str) -> list[str]:
     return [f"  and {count(number, noun)}; --json lists all"] if number else []
-
-
-def run_report(summary: Mapping[str, Any], *, generated: bool) -> str:
-    checked = "ok" in summary
-    rows = [
-        (
-            printable(row["name"], 40),
-            row["type"],
-            "" if row["shape"] is None else shape_text(row["shape"]),
-            f"{row['error']:.1e}" if checked else "",
-        )
-        for row in summary["outputs"]
-    ]
-    lines = [
-        f"Ran once on {'generated' if generated else 'the given'} inputs, with "
-        f"{count(summary['regions'], 'region')} offloaded, in {summary['seconds'] * 1e3:.1f} ms",
-        *table(("Output", "Type", "Shape", "Error" * checked), rows, "<<<>"),
-    ]
-    if checked:
-        verdict = "OK: the same answers as" if summary["ok"] else "MISMATCH: other answers than"
-        lines.append(f"{verdict} onnxruntime, at a tolerance of {summary['tolerance']:g}")
-    return "\n".join(lines)
-
-
-def backends_report(backends: Sequence[Mapping[str, Any]]) -> str:
-    rows = [
-        (b["name"], b["ops"] or "", ", ".join(b["options"]) if b["available"] else b["reason"])
-        for b in backends
-    ]
-    return "\n".join(table(("Backend", "Ops", "Options"), rows, "<><"))
-
-
-def quantize_report(result: Quantized, *, generated: bool) -> str:
-    rows = [(printable(name, 50), f"{value:.1e}") for name, value in result.errors.items()]
-    return "\n".join(
-        [
-            f"Quantised {count(result.weights, 'weight')} and "
-            f"{count(result.activations, 'activation')} to {result.dtype}",
-            f"  Weights: {scaled(result.bytes_before, 'B')} became {scaled(result.bytes_after, 'B')} "
-            f"({percent(result.bytes_after, result.bytes_before)})",
-            f"  Against the float model, on {'generated' if generated else 'the given'} inputs:",
-            *table(("Output", "Error"), rows, "<>"),
-        ]
-    )

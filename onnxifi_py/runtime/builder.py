@@ -12,7 +12,7 @@ from onnxifi_py.backend.contract import Backend
 from onnxifi_py.errors import OnnxifiError, complain, gist
 from onnxifi_py.model.index import Graph, Node
 from onnxifi_py.partition.bisection import culprits
-from onnxifi_py.partition.cutter import Cutter, Group, Tie
+from onnxifi_py.partition.cutter import Cutter, Group
 from onnxifi_py.partition.engines import Engines, why_not_compiled
 from onnxifi_py.partition.placement import can_cut_inside
 from onnxifi_py.partition.region import Region
@@ -92,12 +92,7 @@ class Builder:
         model, pieces = self._model, self._by_graph.get(graph, {})
         cutter = Cutter(model, graph.live)
         taken = [piece.region.members for piece in pieces.values()]
-        rest = set(cutter.nodes).difference(*taken)
-        control = {n for n in rest if self._holds_region(n) and can_cut_inside(n, model)}
-        rest -= control
-        units = ([node for node in unit if not node.constant] for unit in cutter.units)
-        ties = [Tie(unit, "") for unit in units if rest.issuperset(unit)]
-        groups, _ = cutter.regions(rest, ties, taken)
+        control = {n for n in cutter.nodes if self._holds_region(n) and can_cut_inside(n, model)}
 
         def step(group: Group, outputs: Sequence[str]) -> Step:
             if group and group[0] in control:
@@ -107,7 +102,7 @@ class Builder:
             subgraph = replace(self._engines.subgraph(group, outputs), alone=alone)
             return Step(FallbackPiece(self._engines, subgraph), subgraph.inputs, outputs)
 
-        steps = needed_steps(cutter.in_running_order([*taken, *groups]), graph.outputs, step)
+        steps = needed_steps(cutter.pieces(taken, control), graph.outputs, step)
         wanted = dict.fromkeys((*graph.outputs, *(name for s in steps for name in s.inputs)))
         if constants := [name for name in wanted if name in model.constants]:
             steps.insert(0, step([], constants))

@@ -10,7 +10,16 @@ import numpy as np
 
 from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.model.index import Model
-from onnxifi_py.model.types import UNKNOWN, dims, fits, nominal, numpy_type, shape_text, type_text
+from onnxifi_py.model.types import (
+    UNKNOWN,
+    dims,
+    fits,
+    input_shapes,
+    nominal,
+    numpy_type,
+    shape_text,
+    type_text,
+)
 
 _MOST_GENERATED = 1 << 30  # elements
 Feed = Mapping[str, Any]
@@ -127,19 +136,13 @@ def generate(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, n
 
     A size given for a named dimension holds for every input that has that dimension.
     """
-    declared = {name: dims(model.types[name]) for name in model.required_inputs}
-    named = {
-        dim: size
-        for name, shape in shapes.items()
-        for dim, size in zip(declared.get(name) or (), shape, strict=False)
-        if isinstance(dim, str)
-    }
+    declared = {name: model.types[name] for name in model.required_inputs}
     random, feed = np.random.default_rng(0), {}
-    for name, shape in {**declared, **shapes}.items():
+    for name, shape in input_shapes(declared, shapes).items():
         dtype = numpy_type(model.types[name]) if name in declared else np.dtype(np.float32)
         if dtype is None or shape is None:
             raise OnnxifiError(f"Input {name!r} cannot be generated. Give it with --inputs.")
-        size = nominal(tuple(named.get(dim, dim) if isinstance(dim, str) else dim for dim in shape))
+        size = nominal(shape)
         if math.prod(size) > _MOST_GENERATED:
             raise OnnxifiError(
                 f"Input {name!r} of shape {shape_text(size)} is too large to generate."

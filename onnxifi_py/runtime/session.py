@@ -67,14 +67,8 @@ class Session:
         strict: bool = False,
         custom_ops: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
-        if isinstance(model, Partition):
-            source, regions, strict = model.source, model.regions, strict or model.strict
-        elif isinstance(model, Model):
-            source, regions = model, []
-        else:
-            source, offloaded = read(model)
-            source = source if offloaded or custom_ops else lower_trt(source)
-            regions = unwrap(source, offloaded)
+        source, regions = load(model, lowers_trt=not (custom_ops or sess_options))
+        strict = strict or (isinstance(model, Partition) and model.strict)
         self.source = source
         engines = Engines(
             source, sess_options=sess_options, providers=providers, custom_ops=custom_ops
@@ -138,6 +132,19 @@ class Session:
             proto.model_version if proto.HasField("model_version") else 2**63 - 1,
             {entry.key: entry.value for entry in proto.metadata_props},
         )
+
+
+def load(
+    model: Partition | Source | Model, *, lowers_trt: bool = True
+) -> tuple[Model, list[Region]]:
+    """The flat model and its regions, if it has any."""
+    if isinstance(model, Partition):
+        return model.source, model.regions
+    if isinstance(model, Model):
+        return model, []
+    source, offloaded = read(model)
+    source = lower_trt(source) if lowers_trt and not offloaded else source
+    return source, unwrap(source, offloaded)
 
 
 def _arg(model: Model, value: onnx.ValueInfoProto) -> NodeArg:

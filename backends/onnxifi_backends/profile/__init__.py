@@ -16,6 +16,7 @@ class Profile(Backend):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = f"profile:{Path(path).stem}"
         self._rules = read_profile(Path(path))
+        self.opset = self._rules.opset
 
     def supported_ops(self) -> Collection[str]:
         return self._rules.ops.keys()

@@ -24,6 +24,7 @@ FORMAT_VERSION = 1
 class Rules:
     default: Rule
     ops: dict[str, Rule]
+    opset: tuple[int, int] | None = None
 
 
 def read_profile(path: Path) -> Rules:
@@ -68,10 +69,11 @@ def _from_list(text: str) -> Rules:
 
 
 def _from_toml(table: dict[str, Any]) -> Rules:
-    table = _known(table, [*_LIMITS, "ops", "op", "format", "description"], "setting")
+    table = _known(table, [*_LIMITS, "ops", "op", "opset", "format", "description"], "setting")
     if _whole(table.pop("format", 1), "format") > FORMAT_VERSION:
         raise OnnxifiError(f"its format is newer than {FORMAT_VERSION}. Upgrade onnxifi-py")
     table.pop("description", None)
+    opset = _opset(table.pop("opset"), "opset") if "opset" in table else None
     listed, tables = table.pop("ops", []), table.pop("op", {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise OnnxifiError("write the limits of one op in a table, such as [op.Conv]")
@@ -85,7 +87,7 @@ def _from_toml(table: dict[str, Any]) -> Rules:
             ops[op] = _checked(op, _rule(ops.get(op, default), _known(limits, _LIMITS, "limit")))
         except OnnxifiError as error:
             raise OnnxifiError(f"[op.{written}]: {error}") from None
-    return Rules(default, ops)
+    return Rules(default, ops, opset)
 
 
 def _known(table: Mapping[str, Any], keys: Collection[str], kind: str) -> dict[str, Any]:
@@ -174,7 +176,6 @@ def _operands(value: Any, key: str) -> list[int | str]:
 
 
 _LIMITS: dict[str, Callable[[Any, str], Any]] = {
-    "opset": _opset,
     "static_shapes": _flag,
     "types": _types,
     "max_rank": _whole,

@@ -15,7 +15,6 @@ from onnxifi_py import attribute
 
 @dataclass(frozen=True)
 class Rule:
-    opset: tuple[int, int] | None = None
     static_shapes: bool = False
     types: frozenset[ir.DataType] | None = None
     max_rank: int | None = None
@@ -31,8 +30,6 @@ class Rule:
         return next(self._objections(node), None)
 
     def _objections(self, node: ir.Node) -> Iterator[str]:
-        if self.opset and not node.domain and not _same_within(node, *self.opset):
-            yield f"opset {node.version} is outside {self.opset[0]} to {self.opset[1]}"
         for name, allowed in self.attributes.items():
             value = attribute(node, name)
             if value is not None and not _allows(allowed, value):
@@ -77,18 +74,6 @@ def _formal_inputs(node: ir.Node) -> Sequence[onnx.defs.OpSchema.FormalParameter
 
 def _is_setting(formal: onnx.defs.OpSchema.FormalParameter) -> bool:
     return formal.types <= {"tensor(int32)", "tensor(int64)"} or formal.name in ("roi", "scales")
-
-
-def _same_within(node: ir.Node, lowest: int, highest: int) -> bool:
-    """Whether some opset in the range defines the op as the model's opset does."""
-    version = node.version or 1
-    nearest = min(max(version, lowest), highest)
-    if nearest == version:
-        return True
-    return onnx.defs.has(node.op_type, min(nearest, version)) and (
-        onnx.defs.get_schema(node.op_type, nearest).since_version
-        == onnx.defs.get_schema(node.op_type, version).since_version
-    )
 
 
 def _allows(allowed: Any, value: Any) -> bool:

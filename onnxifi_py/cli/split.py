@@ -1,0 +1,33 @@
+"""partition split MODEL"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from onnxifi_py.cli import options
+from onnxifi_py.cli.cutting import Cutting, with_cutting
+from onnxifi_py.cli.files import model_path, read_samples
+
+
+@with_cutting
+def split(
+    model: options.Model,
+    cutting: Cutting,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="DIR", help="Default: <stem>.pieces, here.")
+    ] = None,
+    inputs: options.Samples = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write each piece as a standalone ONNX file, with a manifest."""
+    from onnxifi_py.export import split as exporter
+    from onnxifi_py.report.commands import split_report
+
+    path, samples = model_path(model), read_samples(inputs)
+    output = output or Path(f"{path.stem}.pieces")
+    manifest = exporter.split(cutting.partitioned(path), output, samples)
+    if as_json:
+        options.print_json(manifest)
+    else:
+        print(split_report(manifest, str(output)))

@@ -1,0 +1,33 @@
+"""Reading a split folder's manifest."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from onnxifi_py.errors import OnnxifiError, gist
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        if manifest["format"] > FORMAT_VERSION:
+            raise OnnxifiError(f"{path} is in format {manifest['format']}. Upgrade onnxifi-py.")
+        if any(Path(name).name != name for name in files_of(manifest)):
+            raise ValueError("it names a file outside its folder")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise OnnxifiError(f"{path} is not the manifest of a split: {gist(error)}.") from None
+    return manifest
+
+
+def files_of(manifest: dict[str, Any]) -> set[str]:
+    names = {MANIFEST}
+    for piece in manifest["pieces"]:
+        names |= {piece["file"], *piece["data"]}
+        names |= {name for sample in piece["samples"] for name in sample.values()}
+    return names

@@ -1,0 +1,177 @@
+"""A partitioned model as a folder of standalone ONNX files."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from onnxifi_py.errors import OnnxifiError, gist
+from onnxifi_py.export.manifest import FORMAT_VERSION, MANIFEST, files_of, read_manifest
+from onnxifi_py.measure.trace import trace
+from onnxifi_py.model.arrays import write_arrays
+from onnxifi_py.model.inference import port, refine
+from onnxifi_py.model.protos import all_nodes
+from onnxifi_py.model.read import Source
+from onnxifi_py.model.subgraph import Subgraph
+from onnxifi_py.model.types import UNKNOWN, dims, has_rank, loosened, type_of, type_text
+from onnxifi_py.model.weights import attach
+from onnxifi_py.model.write import write_model
+from onnxifi_py.partition.engines import Engines
+from onnxifi_py.partition.pieces import Piece, pieces_of
+from onnxifi_py.partition.result import Partition
+from onnxifi_py.progress import announce
+from onnxifi_py.runtime.feeds import Samples, samples_of
+from onnxifi_py.runtime.session import load
+
+# The IR version that brought the element types from each number on.
+_IR_FOR_TYPE = {16: 4, 17: 9, 21: 10, 23: 11, 24: 12, 25: 13, 27: 14}
+
+
+def split(
+    model: Partition | Source, folder: str | os.PathLike[str], inputs: Samples | None = None
+) -> dict[str, Any]:
+    """Write each piece as a checked ONNX file, and return the manifest.
+
+    With `inputs`, each piece's real inputs and outputs are saved too. The folder must be new, empty
+    or an earlier split, which is replaced only when the new one is complete.
+    """
+    source, regions = load(model)
+    target = Path(folder).absolute()
+    _check_folder(target, source.files)
+    pieces = pieces_of(Engines(source), regions)
+    ports = {name: None for p in pieces for name in (*p.subgraph.inputs, *p.subgraph.outputs)}
+    if not all(has_rank(source.types.get(name, UNKNOWN)) for name in ports):
+        refine(source)
+    gaps = [name for name in ports if not has_rank(source.types.get(name, UNKNOWN))]
+    samples = samples_of(source, inputs) if inputs is not None or gaps else []
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".split") as scratch:
+            draft = Path(scratch, "new")
+            draft.mkdir()
+            entries = [_entry(piece, number, len(pieces)) for number, piece in enumerate(pieces)]
+            seen: dict[str, list[onnx.TypeProto]] = {name: [] for name in ports}
+            for number, values in enumerate(trace(source, ports, samples) if samples else ()):
+                for name in ports:
+                    seen[name].append(type_of(values[name]))
+                for piece, entry in zip(pieces, entries, strict=True) if inputs is not None else ():
+                    entry["samples"].append(
+                        _write_sample(piece.subgraph, values, draft, entry["file"], number)
+                    )
+            found = {name: loosened(seen[name][0], keep_rank=True) for name in gaps}
+            for piece, entry in zip(pieces, entries, strict=True):
+                announce(f"Writing {entry['file']}")
+                entry |= _write_piece(
+                    piece.subgraph.retyped(found), draft / entry["file"], seen if inputs else {}
+                )
+            manifest = {
+                "format": FORMAT_VERSION,
+                "inputs": [_port(port(source, name)) for name in source.required_inputs],
+                "outputs": [_port(port(source, name)) for name in source.graph.outputs],
+                "pieces": entries,
+            }
+            (draft / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+            _move_in(draft, target)
+    except OSError as error:
+        raise OnnxifiError(f"{folder} cannot be written: {error.strerror}.") from None
+    return manifest
+
+
+def _check_folder(folder: Path, protected: Sequence[Path]) -> None:
+    if not os.path.exists(folder):
+        return
+    if not folder.is_dir():
+        raise OnnxifiError(f"{folder} is a file. Name a folder.")
+    ours = files_of(read_manifest(folder)) if (folder / MANIFEST).exists() else set()
+    for path in sorted(folder.iterdir()):
+        if path.name not in ours or path in protected:
+            raise OnnxifiError(
+                f"{folder} holds {path.name}, which is not from a split. Name a new folder."
+            )
+
+
+def _move_in(draft: Path, target: Path) -> None:
+    """Keeps the folder itself, which may be someone's working directory. The manifest comes last."""
+    target.mkdir(exist_ok=True)
+    for path in sorted(target.iterdir(), key=lambda path: path.name != MANIFEST):
+        path.unlink()
+    for path in sorted(draft.iterdir(), key=lambda path: path.name == MANIFEST):
+        shutil.move(path, target)
+
+
+def _entry(piece: Piece, number: int, count: int) -> dict[str, Any]:
+    return {
+        "file": f"piece_{number:0{len(str(count - 1))}}.onnx",
+        "backend": piece.backend,
+        "offloaded": piece.region is not None,
+        "options": dict(piece.region.options) if piece.region else {},
+        "nodes": len(piece.members),
+        "first_node": piece.members[0].name if piece.members else None,
+        "last_node": piece.members[-1].name if piece.members else None,
+        "samples": [],
+    }
+
+
+def _write_sample(
+    subgraph: Subgraph, values: Mapping[str, Any], folder: Path, file: str, number: int
+) -> dict[str, str]:
+    files = {side: f"{Path(file).stem}.{number}.{side}.npz" for side in ("inputs", "outputs")}
+    for side, name in files.items():
+        write_arrays(folder / name, {port: values[port] for port in getattr(subgraph, side)}, ())
+    return files
+
+
+def _write_piece(
+    subgraph: Subgraph, path: Path, seen: Mapping[str, list[onnx.TypeProto]]
+) -> dict[str, Any]:
+    source, model = subgraph.source, attach(subgraph.skeleton, {})
+    graph = model.graph
+    described = {
+        side: [_port(value, seen.get(value.name, ())) for value in values]
+        for side, values in (("inputs", graph.input), ("outputs", graph.output))
+    }
+    defaults = [name for name in subgraph.inputs if name in source.initializers]
+    graph.initializer.extend(source.initializers[name] for name in defaults)
+    weights = subgraph.weights | {
+        name: source.weights[name] for name in defaults if name in source.weights
+    }
+    for node in all_nodes(graph.node):
+        node.ClearField("metadata_props")
+    newest_type = max(subgraph.element_types, default=0)
+    model.ir_version = max(
+        onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True),
+        *(version for first, version in _IR_FOR_TYPE.items() if newest_type >= first),
+        4 if graph.initializer else 3,
+        8
+        if any(value.type.HasField("optional_type") for value in (*graph.input, *graph.output))
+        else 3,
+        *(10 if function.overload else 8 for function in model.functions),
+    )
+    write_model(model, weights, path, [])
+    try:
+        onnx.checker.check_model(path)
+    except onnx.checker.ValidationError as error:
+        if "No Op registered" not in str(error):  # onnxruntime has ops of its own in ONNX's domain
+            raise OnnxifiError(f"{path.name} would not be valid ONNX: {gist(error)}") from None
+    opset = next(opset.version for opset in model.opset_import if not opset.domain)
+    data = [other.name for other in path.parent.glob(f"{path.name}.*.data")]
+    return {"ir_version": model.ir_version, "opset": opset, "data": data, **described}
+
+
+def _port(value: onnx.ValueInfoProto, seen: Sequence[onnx.TypeProto] = ()) -> dict[str, Any]:
+    shape = dims(value.type)
+    described: dict[str, Any] = {
+        "name": value.name,
+        "type": type_text(value.type),
+        "shape": None if shape is None else list(shape),
+    }
+    if shapes := [sizes for type_ in seen if (sizes := dims(type_)) is not None]:
+        columns = list(zip(*shapes, strict=False))
+        described["seen"] = {"min": [*map(min, columns)], "max": [*map(max, columns)]}
+    return described

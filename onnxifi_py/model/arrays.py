@@ -1,0 +1,45 @@
+"""Named arrays in .npz files."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.model.write import replacing
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    advice = "Save them with numpy.savez(path, name=array)."
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {name.removesuffix(".npy"): archive.read(name) for name in archive.namelist()}
+        # numpy writes E5M2 as a type that it then cannot read. The other FP8 types it writes as V1.
+        files = {n: io.BytesIO(m[:32].replace(b"<f1", b"|V1") + m[32:]) for n, m in members.items()}
+        return {name: np.lib.format.read_array(file) for name, file in files.items()}
+    except OSError as error:
+        raise OnnxifiError(f"{path} cannot be read: {error.strerror or error}.") from None
+    except Exception:
+        problem = (
+            "holds one array without a name"
+            if path.suffix == ".npy"
+            else "is not an .npz file of plain arrays"
+        )
+        raise OnnxifiError(f"{path} {problem}. {advice}") from None
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any], protected: Iterable[Path]) -> None:
+    # numpy.savez cannot take every name: "file" is one of its own arguments.
+    with replacing(path, protected) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            if not isinstance(array, np.ndarray):
+                raise OnnxifiError(f"Output {name!r} is not a tensor, so .npz cannot hold it.")
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                foreign = array.dtype.isbuiltin == 2  # from ml_dtypes: stored as raw bytes
+                stored = array.view(f"V{array.itemsize}") if foreign else array
+                np.save(member, array.astype(str) if array.dtype == object else stored)

@@ -1,0 +1,153 @@
+"""Find the rewrites that a backend could run, and choose those that save a region."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from onnxifi_py.model.edit import edited, fresh_names
+from onnxifi_py.model.index import Model, Node
+from onnxifi_py.model.inference import infer
+from onnxifi_py.model.protos import Names
+from onnxifi_py.model.subgraph import Subgraph
+from onnxifi_py.partition.claims import DENIED, Kind
+from onnxifi_py.partition.placement import Placer, Plan
+from onnxifi_py.rewrite.rule import Rewrite
+
+_DEPTH = 3  # of rewrites within rewrites
+
+
+@dataclass(frozen=True)
+class Option:
+    rewrite: str
+    nodes: list[onnx.NodeProto]
+    needs: frozenset[Kind]  # what the backend still lacks to run them
+
+
+@dataclass(frozen=True)
+class Applied:
+    rewrite: str
+    op: str
+    nodes: list[str]
+
+
+class Rewriter:
+    """Rewrites are for the first backend. A node that the user keeps from it is left alone."""
+
+    def __init__(self, placer: Placer, plan: Plan, rewrites: Sequence[Rewrite]) -> None:
+        self.placer = placer
+        self.rewrites = rewrites
+        self._outcomes: dict[frozenset[Kind], Plan] = {}
+        first, ops = placer.claims[0], {op for rewrite in rewrites for op in rewrite.ops}
+        later = (n for claims, group in plan.groups if claims is not first for n in group)
+        lacking = [
+            node
+            for node in (*plan.reasons, *later)
+            if node.op in ops and not first.is_steered(node) and first.why_not(node)
+        ]
+        self._options = (
+            self._find(placer, lacking, fresh_names(placer.model), _DEPTH) if lacking else {}
+        )
+
+    def _find(
+        self, placer: Placer, nodes: list[Node], names: Names, depth: int
+    ) -> dict[Node, list[Option]]:
+        """Try the rewrites on a model of these nodes alone, which is much quicker than the whole."""
+        nodes = sorted(nodes, key=lambda node: node.index)
+        outputs = [name for node in nodes for name in node.writes]
+        part = Subgraph.of(placer.model, nodes, placer.engines.fold, outputs=outputs)
+        small = Model(part.skeleton, part.weights)
+        infer(small)
+        view = placer.similar(small).view()
+        options: dict[Node, list[Option]] = {}
+        for rewrite in self.rewrites:
+            pending = (
+                n for n in nodes if n.op in rewrite.ops and all(o.needs for o in options.get(n, ()))
+            )
+            drafts = {n: draft for n in pending if (draft := rewrite.draft(view[n.name], names))}
+            if not drafts:
+                continue
+            trial = placer.similar(
+                edited(small, {small.nodes[n.name]: d for n, d in drafts.items()})
+            )
+            parts = [trial.model.nodes[new.name] for draft in drafts.values() for new in draft]
+            lacking = {
+                n: why for n in parts if not n.constant and (why := trial.claims[0].why_not(n))
+            }
+            ops = {op for each in self.rewrites for op in each.ops}
+            again = [n for n, why in lacking.items() if n.op in ops and why != DENIED]
+            nested = self._find(trial, again, names, depth - 1) if again and depth > 1 else {}
+            for node, draft in drafts.items():
+                written: list[onnx.NodeProto] = []
+                needs = set()
+                for new in draft:
+                    inner = trial.model.nodes[new.name]
+                    ready = next((o for o in nested.get(inner, ()) if not o.needs), None)
+                    written += ready.nodes if ready else [new]
+                    needs |= (
+                        {(inner.op, lacking[inner])} if inner in lacking and not ready else set()
+                    )
+                options.setdefault(node, []).append(Option(rewrite.name, written, frozenset(needs)))
+        return options
+
+    def choose(self, waived: Collection[Kind] = ()) -> tuple[Plan, dict[Node, Option]]:
+        """The best plan in which rewritten nodes count as taken, and the rewrites that it needs."""
+        first = self.placer.claims[0]
+        usable = {
+            node: option
+            for node, options in self._options.items()
+            for option in reversed(options)
+            if option.needs.issubset(waived) and first.why_not(node, waived)
+        }
+
+        def plan(nodes: Collection[Node]) -> Plan:
+            return self.placer.plan(waived, nodes)
+
+        plain = plan(())
+        if not usable or len(plain.groups) < 2:
+            return plain, {}
+        chosen, best = set(usable), plan(usable)
+        ops = sorted({node.op for node in usable})
+        for op in ops if len(ops) > 1 else ():
+            fewer = {node for node in chosen if node.op != op}
+            if len((other := plan(fewer)).groups) <= len(best.groups):
+                chosen, best = fewer, other
+        inner = {n for _, group in best.groups for n in _enclosed(group, chosen.__contains__)}
+        if inner != chosen:
+            best = plan(inner)
+        if len(best.groups) >= len(plain.groups):
+            return plain, {}
+        return best, {node: usable[node] for node in inner}
+
+    def worthwhile(self) -> dict[Node, Option]:
+        return self.choose()[1] if self._options else {}
+
+    def outcome(self, waived: frozenset[Kind]) -> Plan:
+        if waived not in self._outcomes:
+            self._outcomes[waived] = self.choose(waived)[0]
+        return self._outcomes[waived]
+
+    def apply(self, chosen: dict[Node, Option]) -> tuple[Placer, list[Applied]]:
+        model = edited(self.placer.model, {node: option.nodes for node, option in chosen.items()})
+        origins = {new.name: node.name for node, option in chosen.items() for new in option.nodes}
+        names: dict[tuple[str, str], list[str]] = {}
+        for node in sorted(chosen, key=lambda node: node.index):
+            names.setdefault((chosen[node].rewrite, node.op), []).append(node.name)
+        placer = self.placer.similar(model, self.placer.steering.inherited(origins))
+        return placer, [Applied(*key, nodes) for key, nodes in names.items()]
+
+
+def _enclosed(region: Sequence[Node], rewritten: Callable[[Node], bool]) -> set[Node]:
+    """The rewritten nodes with other nodes of the region on both sides. The rest join nothing."""
+    sides = []
+    for forward in (True, False):
+        values: set[str] = set()
+        sides.append(found := set[Node]())
+        for node in region if forward else reversed(region):
+            entering, leaving = (node.reads, node.writes) if forward else (node.writes, node.reads)
+            if not rewritten(node) or not values.isdisjoint(entering):
+                values.update(leaving)
+                found.add(node)
+    return set(filter(rewritten, sides[0] & sides[1]))

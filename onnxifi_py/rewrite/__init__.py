@@ -1,0 +1,1 @@
+"""Exact changes to a model that let a backend take more of it."""

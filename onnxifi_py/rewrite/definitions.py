@@ -1,0 +1,65 @@
+"""A standard op as the nodes that ONNX defines it by."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxifi_py.model.edit import Tape
+from onnxifi_py.model.flatten import bind
+from onnxifi_py.model.protos import attributes, bodies
+from onnxifi_py.rewrite.rule import Results, Rewrite
+
+
+def _expand(node: ir.Node, tape: Tape) -> Results:
+    call = ir.serde.serialize_node(node)
+    function = _definition(node, call)
+    if function is None or any(any(bodies(inner)) for inner in function.node):
+        return None
+    local = dict.fromkeys(("", *function.input), "") | dict(
+        zip(function.input, call.input, strict=False)
+    )
+    types = {value.name: value.dtype for value in node.inputs if value is not None}
+    for inner in bind(function, call).node:
+        op, reads, settings = (
+            inner.op_type,
+            [local[name] for name in inner.input],
+            attributes(inner),
+        )
+        if op == "CastLike" and (dtype := types.get(reads[1])):  # a cast constant stays constant
+            op, reads, settings = "Cast", reads[:1], {"to": int(dtype)}
+        results = tape.several(op, len(inner.output), *reads, **settings)
+        local.update(zip(inner.output, results, strict=True))
+    return [local.get(name, "") for name in function.output]
+
+
+def _definition(node: ir.Node, call: onnx.NodeProto) -> onnx.FunctionProto | None:
+    version = node.version or 1
+    if not onnx.defs.has(node.op_type, version):
+        return None
+    schema: Any = onnx.defs.get_schema(node.op_type, version)
+    defaults = [formal.default_value for formal in schema.attributes.values()]
+    call.attribute.extend(d for d in defaults if d.type and d.name not in node.attributes)
+    if fixed := [v for v in schema.function_opset_versions if v <= version]:
+        data = schema.get_function_with_opset_version(max(fixed))
+    elif varying := [v for v in schema.context_dependent_function_opset_versions if v <= version]:
+        if any(value is not None and value.dtype is None for value in node.inputs):
+            return None
+        types = [ir.serde.serialize_value(v).type if v else onnx.TypeProto() for v in node.inputs]
+        data = schema.get_context_dependent_function_with_opset_version(
+            max(varying), call.SerializeToString(), [t.SerializeToString() for t in types]
+        )
+    else:
+        return None
+    return onnx.FunctionProto.FromString(data) if data else None
+
+
+def _defined_ops() -> set[str]:
+    schemas: Any = (s for s in onnx.defs.get_all_schemas() if not s.domain)
+    ops = {s.name for s in schemas if s.has_function or s.has_context_dependent_function}
+    return ops - {"Bernoulli"}  # its definition would draw other numbers
+
+
+DEFINITION = Rewrite("definition", _defined_ops(), _expand)

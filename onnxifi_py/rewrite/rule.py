@@ -1,0 +1,56 @@
+"""What a rewrite is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from onnxifi_py.errors import OnnxifiError, gist
+from onnxifi_py.model.edit import Tape
+from onnxifi_py.model.protos import Names
+
+Results = str | Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Another way to compute one node, used where a backend lacks the node and that saves a region.
+
+    `write(node, tape)` adds nodes by calling `tape(op, *inputs, **attributes)`, and returns the name
+    of each result, or None if it does not apply. The new nodes must compute the same.
+    """
+
+    name: str
+    ops: Collection[str]
+    write: Callable[[ir.Node, Tape], Results]
+
+    def draft(self, node: ir.Node, names: Names) -> list[onnx.NodeProto] | None:
+        """The nodes that would take the node's place. The last has its name."""
+        tape = Tape(names, str(node.name), node.graph.opset_imports[""] if node.graph else 0)
+        try:
+            written = self.write(node, tape)
+        except Exception as error:
+            problem = f"Rewrite {self.name!r} failed on node {node.name!r}: {gist(error)}"
+            raise OnnxifiError(
+                f"{problem}. Switch it off with --no-rewrite {self.name}."
+            ) from error
+        if written is None:
+            return None
+        results = [written] if isinstance(written, str) else list(written)
+        if any(value.name for value in node.outputs[len(results) :]):
+            return None
+        given = {name for new in tape.nodes for name in new.output}
+        renamed: dict[str, str] = {}
+        for result, value in zip(results, node.outputs, strict=False):
+            if value.name and result in given and result not in renamed:
+                renamed[result] = value.name
+            elif value.name:
+                tape("Identity", result, gives=value.name)
+        for new in tape.nodes:
+            for ports in (new.input, new.output):
+                ports[:] = [renamed.get(name, name) for name in ports]
+        tape.nodes[-1].name = str(node.name)
+        return tape.nodes
