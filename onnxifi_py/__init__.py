@@ -18,8 +18,12 @@ if TYPE_CHECKING:
     from onnxifi_py.errors import OnnxifiError as OnnxifiError
     from onnxifi_py.errors import OnnxifiWarning as OnnxifiWarning
     from onnxifi_py.errors import suggest as suggest
+    from onnxifi_py.export.captured import verify_captured as verify_captured
     from onnxifi_py.export.quantize import quantize as quantize
     from onnxifi_py.export.split import split as split
+    from onnxifi_py.measure.bench import bench as bench
+    from onnxifi_py.measure.tune import tune as tune
+    from onnxifi_py.measure.verify import verify as verify
     from onnxifi_py.model.ops import op_name as op_name
     from onnxifi_py.model.ops import resolve_op as resolve_op
     from onnxifi_py.model.ops import standard_ops as standard_ops
@@ -42,6 +46,7 @@ _HOMES = {
     "Session": "runtime.session",
     "Subgraph": "model.subgraph",
     "attribute": "model.view",
+    "bench": "measure.bench",
     "load_backend": "backend.discovery",
     "op_name": "model.ops",
     "quantize": "export.quantize",
@@ -50,6 +55,9 @@ _HOMES = {
     "standard_ops": "model.ops",
     "suggest": "errors",
     "transform": "partition.transform",
+    "tune": "measure.tune",
+    "verify": "measure.verify",
+    "verify_captured": "export.captured",
 }
 __all__ = list(_HOMES)
 

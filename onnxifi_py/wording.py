@@ -32,7 +32,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -
 def percent(part: float, whole: float) -> str:
     """Never rounds to all or to nothing."""
     share = 100 * part / whole if whole else 0
-    return f"{share:.0f}%" if share in (0, 100) else f"{min(max(share, 0.1), 99.9):.1f}%"
+    if share in (0, 100):
+        return f"{share:.0f}%"
+    return "<0.1%" if 0 < share < 0.05 else f"{min(share, 99.9):.1f}%"
 
 
 def scaled(number: float, unit: str) -> str:

@@ -5,6 +5,10 @@ python scripts/bench_runtime.py
 
 from __future__ import annotations
 
+import os
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
 
@@ -56,6 +60,37 @@ def real_models() -> None:
         show(label, partial(session.run, None, feed), plain, target)
 
 
+def second_start() -> None:
+    """In new processes, from the saved file until the first result. Imports are not counted."""
+    code = """if True:
+        import sys, time, numpy, onnxifi_py
+        session, feed = onnxifi_py.Session, dict(numpy.load(sys.argv[2]))
+        onnxifi_py.load_backend("openvino"), onnxifi_py.load_backend("onnxruntime")
+        started = time.perf_counter()
+        session(sys.argv[1], strict=True).run(None, feed)
+        print(time.perf_counter() - started)"""
+    for name in ("resnet50", "minilm", "vit", "ppocr", "piper"):
+        with tempfile.TemporaryDirectory() as folder:
+            transform(corpus.path(name)).save(f"{folder}/m.onnx")
+            command = [
+                sys.executable,
+                "-c",
+                code,
+                f"{folder}/m.onnx",
+                corpus.CACHE / f"{name}.0.npz",
+            ]
+            caches = ["", f"{folder}/a", f"{folder}/a", "", f"{folder}/b", f"{folder}/b"]
+            times = [
+                float(subprocess.check_output(command, env=os.environ | {"ONNXIFI_CACHE": c}))
+                for c in caches
+            ]
+        none, first, second = (min(times[i::3]) for i in range(3))
+        print(
+            f"{name} starts in {first:.2f} s, then {second:.2f} s: {first / second:.1f}x (target 2x); "
+            f"{none:.2f} s with no cache"
+        )
+
+
 def tiny_pieces() -> None:
     feed = {"v0": np.ones(4, np.float32)}
     session = Session(transform(chain(100, every=2), deny=["Tanh"], strict=True))
@@ -76,3 +111,4 @@ if __name__ == "__main__":
     print(*openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"))
     tiny_pieces()
     real_models()
+    second_start()

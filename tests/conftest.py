@@ -11,6 +11,7 @@ onnxruntime.set_default_logger_severity(4)
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ONNXIFI_CACHE", "")
 
 
 @pytest.fixture

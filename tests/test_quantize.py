@@ -87,3 +87,12 @@ def test_real_models_shrink_and_err_as_on_the_reference(name, activations):
     print(name, activations, result.bytes_after / result.bytes_before, wanted, errors)
     # A last-bit difference before a quantizer moves a code, so with those the errors are only alike.
     assert errors == pytest.approx([wanted] * 4, rel=0.25 if activations else 1e-3)
+
+
+def test_stock_onnxruntime_does_not_round_the_bias_to_an_integer():
+    model = parse("g (float[1,4,8] x) => (float[1,4,8] y) { a = Conv(x, w, b) y = Conv(a, w, b) }")
+    feed = {"x": normal(1, 4, 8)}
+    result = quantize(with_weights(model, w=normal(4, 4, 1), b=normal(4) * 9), feed, dtype="e5m2")
+    assert_same(
+        stock(result.model).run(None, feed), ReferenceEvaluator(result.model).run(None, feed), 1e-4
+    )

@@ -240,3 +240,28 @@ def test_a_reflect_padded_cnn_on_a_profile_without_that_mode():
     survives(
         with_weights(model, w=normal(2, 2, 3, 3)), "npu.toml", {"r0": normal(1, 2, 8, 8)}, regions=1
     )
+
+
+def test_fixed_shapes_decide_the_branches_that_depend_on_them():
+    shapes = {name: array.shape for name, array in corpus.sample("silero").items()}
+    part = transform(corpus.path("silero"), shapes=shapes)
+    assert [left.op for left in part.fallback].count("If") < 10
+    assert_answers("silero", part)
+
+
+@pytest.mark.parametrize(
+    ("opset", "takes", "middle"),
+    [
+        (10, (13, 17), "s = Constant<value=float[3]{1,1,0.6}>() b = Resize(a, s)"),
+        (
+            18,
+            (21, 21),
+            "s = Constant<value=float[1]{2}>() b = GroupNormalization<num_groups=1>(a, s, s)",
+        ),
+        (18, (18, 18), "s = Constant<value=float{100}>() c = Mul(a, s) b = Softplus(c)"),
+    ],
+)
+def test_what_would_change_the_answers_is_neither_converted_nor_expanded(opset, takes, middle):
+    toy = Toy("Neg", "Resize", "GroupNormalization", "Exp", "Add", "Log", "Mul")
+    toy.opset = takes
+    survives(sandwich(middle, opset), toy, FEED, regions=2)

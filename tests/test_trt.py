@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import fp8_oracle as oracle
 from helpers import assert_same, normal, parse, relative_error, stock, with_weights
-from onnxifi_py import OnnxifiError, Session, transform
+from onnxifi_py import OnnxifiError, Session, split, transform
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"
@@ -199,3 +199,16 @@ def test_a_bad_node_is_named(node, message):
     model = with_weights(trt(f"g (float[3,8] x) => (uint8[3,8] y) {{ [odd] {node} }}"), s=normal(5))
     with pytest.raises(OnnxifiError, match=f"'odd'.*{message}"):
         transform(model)
+
+
+def test_a_backend_of_an_older_opset_can_claim_them():
+    model = trt("""g (float[4] x) => (float[4] y) <float s = {0.5}> {
+        q = trt.TRT_FP8QuantizeLinear(x, s) y = trt.TRT_FP8DequantizeLinear(q, s) }""")
+    Path("npu.toml").write_text(
+        'ops = ["trt::TRT_FP8QuantizeLinear", "trt::TRT_FP8DequantizeLinear"]\nopset = 11'
+    )
+    part = transform(model, "npu.toml", strict=True)
+    assert_same(
+        Session(part).run(None, {"x": normal(4)}), [oracle.round_all("e4m3fn", normal(4) * 2) / 2]
+    )
+    assert split(part, "pieces")["pieces"][0]["opset"] == 11

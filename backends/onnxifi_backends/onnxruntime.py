@@ -26,6 +26,7 @@ _TINY = 1 << 14  # elements; a piece whose tensors are all smaller gains nothing
 class OnnxRuntime(Backend):
     name = "onnxruntime"
     reentrant = True
+    shapes = "open"
 
     def __init__(
         self,

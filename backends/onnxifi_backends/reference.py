@@ -14,6 +14,7 @@ from onnxifi_py import Backend, Compiled, Subgraph, standard_ops
 
 class Reference(Backend):
     name = "reference"
+    shapes = "open"
 
     def supported_ops(self) -> Collection[str]:
         return standard_ops()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import onnx_ir as ir
 
@@ -23,6 +23,9 @@ class Backend(ABC):
     name: str = ""
     opset: tuple[int, int] | None = None
     """The lowest and highest opset that it reads. Regions are converted where that is exact."""
+    shapes: Literal["open", "either", "fixed"] = "either"
+    """What `compile` is given where the model leaves sizes open. "either": an open form first, and
+    later also fixed ones for the shapes that keep coming. "fixed": one form for each shape."""
     saved_options: ClassVar[tuple[str, ...]] = ()
     """The attributes that a partitioned file records, and later passes to ``__init__``.
 
@@ -61,6 +64,29 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, subgraph: Subgraph) -> Compiled:
         """A function from arrays to a list of arrays, both in the order of `subgraph.model`."""
+
+    def fingerprint(self) -> str | None:
+        """All that a compiled region depends on beside the model and `options`: versions, hardware.
+
+        Giving one, with `dump` and `restore`, lets compiled regions be cached on disk.
+        """
+        return None
+
+    def dump(self, compiled: Compiled) -> bytes:
+        raise NotImplementedError
+
+    def restore(self, data: memoryview) -> Compiled:
+        """The function that `dump` was given. The data is checked to be what `dump` returned."""
+        raise NotImplementedError
+
+    @classmethod
+    def candidates(cls) -> Sequence[Backend]:
+        """The instances that `tune` tries when it is not told which."""
+        return ()
+
+    @property
+    def label(self) -> str:
+        return " ".join((self.name, *self.options.values()))
 
     @property
     def options(self) -> dict[str, str]:

@@ -48,6 +48,8 @@ def cut(
     output = (
         None if dry_run or (why and not output) else output or Path(f"{path.stem}.partitioned.onnx")
     )
+    if output and html and output.resolve() == html.resolve():
+        raise OnnxifiError(f"The model and the page cannot both be written to {html}.")
     for target in filter(None, (output, html)):
         check_target(target, [path])
     part = cutting.transform(path)

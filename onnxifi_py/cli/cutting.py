@@ -53,19 +53,20 @@ class Cutting:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return parse_shapes(self.given.get("shape", ()))
 
-    def without_shapes(self) -> Cutting:
-        return Cutting({key: value for key, value in self.given.items() if key != "shape"})
-
-    def transform(self, path: Path) -> Partition:
-        from onnxifi_py.partition.transform import transform
-
-        options = self.without_shapes().given
+    def options(self) -> dict[str, Any]:
+        """As `transform` takes them."""
+        options = {key: value for key, value in self.given.items() if key != "shape"}
         for key in options.keys() & {"min_flops", "max_weight_bytes"}:
             options[key] = parse_amount(options[key], _flag(key))
         pins = [text.rpartition("=") for text in options.pop("pin", ())]
         if not all(pattern and target for pattern, _, target in pins):
             raise OnnxifiError("Write --pin as NODE=BACKEND, such as '/head/*=fallback'.")
-        return transform(path, shapes=self.shapes, pin={p: t for p, _, t in pins}, **options)
+        return options | {"shapes": self.shapes, "pin": {p: t for p, _, t in pins}}
+
+    def transform(self, path: Path) -> Partition:
+        from onnxifi_py.partition.transform import transform
+
+        return transform(path, **self.options())
 
     def partitioned(self, path: Path) -> Partition | Path:
         """A file that is partitioned already stays as it is, unless an option says otherwise."""

@@ -12,16 +12,22 @@ import typer
 
 from onnxifi_py import __version__, progress
 from onnxifi_py.cli.backends import backends
+from onnxifi_py.cli.bench import bench
 from onnxifi_py.cli.cut import cut
 from onnxifi_py.cli.quantize import quantize
 from onnxifi_py.cli.run import run
 from onnxifi_py.cli.split import split
+from onnxifi_py.cli.tune import tune
+from onnxifi_py.cli.verify import verify
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.wording import printable
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "cut": cut,
     "run": run,
+    "verify": verify,
+    "tune": tune,
+    "bench": bench,
     "split": split,
     "quantize": quantize,
     "backends": backends,

@@ -18,6 +18,9 @@ Samples = Annotated[
     list[Path] | None,
     Option("--inputs", metavar="FILE.npz", help="Real sample inputs. Repeat it for several."),
 ]
+Tolerance = Annotated[
+    float | None, Option(help="The largest relative error. Default: full precision.")
+]
 CustomOps = Annotated[
     list[Path] | None,
     Option("--custom-ops", metavar="LIBRARY", help="A custom-op library for the fallback."),

@@ -9,6 +9,7 @@ from typer import Exit, Option
 from onnxifi_py.cli import options
 from onnxifi_py.cli.cutting import Cutting, with_cutting
 from onnxifi_py.cli.files import model_path
+from onnxifi_py.errors import OnnxifiError
 
 
 @with_cutting
@@ -19,26 +20,24 @@ def run(
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")
     ] = None,
-    check: Annotated[
-        bool, Option("--check", help="Compare with the uncut model on onnxruntime.")
-    ] = False,
-    tolerance: Annotated[
-        float, Option(min=0, help="The relative error that --check allows.")
-    ] = 1e-4,
+    check: Annotated[bool, Option("--check", help="Then verify it on the same inputs.")] = False,
+    tolerance: options.Tolerance = None,
     custom_ops: options.CustomOps = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model once. One that is not partitioned yet, or given -b and the like, is cut first."""
-    from onnxifi_py.measure.error import error
+    from onnxifi_py.measure.verify import verify
     from onnxifi_py.model.arrays import read_arrays, write_arrays
     from onnxifi_py.model.read import is_partitioned
     from onnxifi_py.model.write import check_target
-    from onnxifi_py.report.commands import run_report
+    from onnxifi_py.report.commands import run_report, verify_report
     from onnxifi_py.report.text import partition_report
     from onnxifi_py.runtime.feeds import generate
     from onnxifi_py.runtime.session import Session
 
     path = model_path(model)
+    if check and custom_ops:
+        raise OnnxifiError("--check cannot run custom ops. Leave one of the two options out.")
     protected = [path, *filter(None, [inputs])]
     if output:
         check_target(output, protected)
@@ -56,20 +55,18 @@ def run(
         for port, result in zip(session.get_outputs(), results, strict=True)
     ]
     summary = {"regions": len(session.regions), "seconds": seconds, "outputs": rows}
-    if check:
-        expected = Session(session.source, custom_ops=custom_ops or ()).run(None, feed)
-        for row, result, reference in zip(rows, results, expected, strict=True):
-            row["error"] = error(result, reference)
-        summary |= {"tolerance": tolerance, "ok": all(row["error"] <= tolerance for row in rows)}
+    verdict = verify(part or path, feed, tolerance=tolerance) if check else None
     if output:
         arrays = {row["name"]: result for row, result in zip(rows, results, strict=True)}
         write_arrays(output, arrays, [*protected, *session.source.files])
     if as_json:
-        options.print_json(summary)
+        options.print_json(summary | ({"check": verdict.to_dict()} if verdict else {}))
     else:
         print(f"{partition_report(part, path.name)}\n\n" if part else "", end="")
         print(
             run_report(summary, generated=given is None) + (f"\nWrote {output}" if output else "")
         )
-    if summary.get("ok") is False:
+    if verdict and not as_json:
+        print(f"\n{verify_report(verdict)}")
+    if verdict and not verdict.ok:
         raise Exit(1)

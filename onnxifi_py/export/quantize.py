@@ -18,12 +18,13 @@ import onnx
 
 from onnxifi_py import fp8
 from onnxifi_py.errors import OnnxifiError
-from onnxifi_py.measure.error import error
+from onnxifi_py.measure.reference import Reference, seeded
 from onnxifi_py.model.edit import Tape, edited, fresh_names
 from onnxifi_py.model.index import Model, Node
 from onnxifi_py.model.opset import at_opset
 from onnxifi_py.model.protos import attributes, refill
 from onnxifi_py.model.read import Source, read
+from onnxifi_py.model.types import dims
 from onnxifi_py.model.weights import attach
 from onnxifi_py.model.write import write_model
 from onnxifi_py.progress import announce
@@ -82,9 +83,7 @@ def quantize(
     replacements = {node: writer.rewrite(node, *site, largest) for node, site in sites.items()}
     result = edited(model, replacements, lambda proto: writer.prepend(proto.graph))
     announce("Measuring the error")
-    before, after = Session(original), Session(result)
-    rows = [map(error, after.run(None, feed), before.run(None, feed)) for feed in samples]
-    errors = dict(zip(model.graph.outputs, map(max, zip(*rows, strict=True)), strict=True))
+    errors = Reference(seeded(original), samples, None).errors_of(Session(seeded(result)))
     counts = len(writer.weights), len(largest)
     return Quantized(result, target.name, *counts, _bytes(original), _bytes(result), errors)
 
@@ -158,7 +157,21 @@ class _Writer:
                 codes = tape("QuantizeLinear", name, scale, output_dtype=element)
                 self._activations[name] = tape("DequantizeLinear", codes, scale)
             new.input[0] = self._activations[name]
+            if any(new.input[2:]):
+                return [*tape.nodes, new, *self._bias_apart(node, new)]
         return [*tape.nodes, new]
+
+    def _bias_apart(self, node: Node, new: onnx.NodeProto) -> list[onnx.NodeProto]:
+        """Stock onnxruntime would round a bias beside quantised inputs to int32, which can overflow."""
+        tape, bias, settings = Tape(self._names, node.name), new.input.pop(), attributes(new)
+        if node.op != "Gemm":
+            spatial = len(dims(self._model.types[node.proto.input[1]]) or ()) - 2
+            bias = tape("Reshape", bias, [-1] + [1] * spatial)
+        elif settings.get("beta", 1) != 1:
+            bias = tape("Mul", bias, tape("CastLike", settings["beta"], bias))
+        new.output[0] = self._names.claim(f"{node.writes[0]}_without_bias")
+        tape("Add", new.output[0], bias, gives=node.writes[0])
+        return tape.nodes
 
     def _weight(self, name: str, axis: int) -> str:
         if (name, axis) not in self.weights:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 _BLOCK = 0.1  # seconds
 
@@ -39,6 +41,12 @@ def race(
             _repeat(call, block / 2)
             samples[key] += _repeat(call, block)
     return {key: _summary(times) for key, times in samples.items()}
+
+
+def cycling(call: Callable[[T], object], arguments: Sequence[T]) -> Callable[[], object]:
+    """A function that makes the call with each of the arguments in turn."""
+    turns = itertools.cycle(arguments)
+    return lambda: call(next(turns))
 
 
 def _repeat(call: Callable[[], object], seconds: float) -> list[float]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.model.write import replacing
@@ -31,6 +32,14 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
             else "is not an .npz file of plain arrays"
         )
         raise OnnxifiError(f"{path} {problem}. {advice}") from None
+
+
+def typed_as(array: np.ndarray, type_text: str) -> np.ndarray:
+    """Raw bytes from an .npz file as a type that numpy itself lacks, such as "tensor(bfloat16)"."""
+    if array.dtype.kind != "V" or array.dtype.isbuiltin == 2:
+        return array
+    dtype = ir.DataType[type_text.removeprefix("tensor(").removesuffix(")").upper()].numpy()
+    return array.view(dtype) if dtype.isbuiltin == 2 and dtype.itemsize == array.itemsize else array
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any], protected: Iterable[Path]) -> None:

@@ -57,6 +57,12 @@ class Tape:
         return self("Constant", gives=gives, value=onnx.numpy_helper.from_array(array))
 
 
+def replace_nodes(graph: onnx.GraphProto, replacements: Mapping[Node, Sequence[NodeProto]]) -> None:
+    by_name = {node.name: nodes for node, nodes in replacements.items()}
+    for each in reversed(all_graphs(graph)):
+        refill(each.node, (new for old in each.node for new in by_name.get(old.name, (old,))))
+
+
 def edited(
     model: Model,
     replacements: Mapping[Node, Sequence[NodeProto]],
@@ -68,11 +74,9 @@ def edited(
     """
     if not replacements and change is None:
         return model
-    by_name = {node.name: nodes for node, nodes in replacements.items()}
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
-    for graph in reversed(all_graphs(proto.graph)):
-        refill(graph.node, (new for old in graph.node for new in by_name.get(old.name, (old,))))
+    replace_nodes(proto.graph, replacements)
     if change:
         change(proto)
     wanted = {name for node in all_nodes(proto.graph.node) for name in node.input}

@@ -76,7 +76,13 @@ class Converter:
             )
             for n in (*node.proto.input, *node.proto.output)
         ]
-        key = (node.op, self._allows_no_zero(node), *settings, *operands)
+        key = (
+            node.op,
+            self._allows_no_zero(node),
+            self._change_of_meaning(node),
+            *settings,
+            *operands,
+        )
         if key not in self._ops:
             try:
                 self._ops[key] = {new.op_type for new in self.convert(node) or ()}
@@ -96,8 +102,8 @@ class Converter:
         if node.op in _SOFTMAXES and min(old, new) < 13:  # their meaning depends on the rank
             refine(self._model)
         try:
-            if node.op in _SOFTMAXES and new < 13 <= old and not self._on_last_axis(node):
-                raise ValueError("before opset 13 it works on all the axes from `axis` on")
+            if change := self._change_of_meaning(node):
+                raise ValueError(change)
             converted = onnx.version_converter.convert_version(self._alone(node), new)
             if new < old:  # it lets pass some attributes and types that the older op lacks
                 _check(converted)
@@ -129,9 +135,24 @@ class Converter:
         main.metadata_props.extend(node.proto.metadata_props)
         return nodes
 
-    def _on_last_axis(self, node: Node) -> bool:
-        rank = len(dims(self._model.types.get(node.reads[0], UNKNOWN)) or ())
-        return attributes(node.proto).get("axis", -1) in (-1, rank - 1)
+    def _change_of_meaning(self, node: Node) -> str | None:
+        """What onnx's converter overlooks."""
+        model, settings = self._model, attributes(node.proto)
+        old, new = model.opsets[""], self._version
+
+        def crosses(version: int) -> bool:
+            return min(old, new) < version <= max(old, new)
+
+        last = len(dims(model.types.get(node.reads[0], UNKNOWN)) or ()) - 1 if node.reads else -1
+        if node.op in _SOFTMAXES and new < 13 <= old and settings.get("axis", -1) not in (-1, last):
+            return "before opset 13 it works on all the axes from `axis` on"
+        if node.op == "GroupNormalization" and crosses(21):
+            return "its scale is by group before opset 21, and by channel since"
+        if node.op == "Resize" and crosses(11) and settings.get("mode", b"nearest") == b"nearest":
+            scales = model.small_constant(node.proto.input[-1])
+            if scales is None or onnx.numpy_helper.to_array(scales).min(initial=1) < 1:
+                return "shrinking picks other neighbours before opset 11"
+        return None
 
     def _allows_no_zero(self, node: Node) -> bool:
         """Whether it is a Reshape to a constant shape without zeros, where `allowzero` is idle."""

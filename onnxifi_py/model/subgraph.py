@@ -15,6 +15,7 @@ from onnxifi_py.model.index import Model, Node, in_order
 from onnxifi_py.model.inference import infer, port
 from onnxifi_py.model.opset import at_opset
 from onnxifi_py.model.protos import is_literal, refill
+from onnxifi_py.model.types import UNKNOWN, dims, is_static, nominal
 from onnxifi_py.model.weights import Weight, attach, take
 
 Fold = Callable[[Sequence[str]], Sequence[np.ndarray]]
@@ -97,6 +98,23 @@ class Subgraph:
         nodes = (inner for node in self.members for inner in node.walk())
         return {self.element_type(name) for node in nodes for name in (*node.reads, *node.writes)}
 
+    @property
+    def has_open_shapes(self) -> bool:
+        """Whether its inputs are all tensors, and the size of some is not known."""
+        types = [self.types.get(n, self.source.types.get(n, UNKNOWN)) for n in self.inputs]
+        return all(t.tensor_type.elem_type for t in types) and not all(map(is_static, types))
+
+    def fixed(self, shapes: Sequence[Sequence[int]] | None = None) -> Subgraph:
+        """For inputs of these shapes, or of nominal ones, with the outputs' shapes that follow."""
+        shapes = shapes or [nominal(dims(self.source.types[n]) or ()) for n in self.inputs]
+        pairs = zip(self.inputs, shapes, strict=True)
+        types = {n: onnx.helper.make_tensor_type_proto(self.element_type(n), s) for n, s in pairs}
+        probe = Model(self.retyped(types).skeleton, {})
+        infer(probe)
+        return self.retyped(
+            types | {n: port(probe, n).type for n in self.outputs if n in probe.types}
+        )
+
     def retyped(self, types: Mapping[str, onnx.TypeProto]) -> Subgraph:
         return replace(self, types=types)
 
@@ -136,6 +154,7 @@ class Subgraph:
             model.opset_import.add(domain=domain, version=source.opsets.get(domain, 1))
         if self.opset is None:
             return model, weights
+        del model.functions[:]  # a call is here only because the backend knows it by name
         unconverted = Model(model, weights)
         infer(unconverted)
         converted = at_opset(unconverted, self.opset)

@@ -8,12 +8,14 @@ import os
 import weakref
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+import xxhash
 from onnx import TensorProto, numpy_helper
 
 from onnxifi_py.errors import OnnxifiError
@@ -71,6 +73,10 @@ class Weight:
     @property
     def nbytes(self) -> int:
         return self.source.length if isinstance(self.source, Span) else len(self.source)
+
+    @cached_property
+    def digest(self) -> bytes:
+        return xxhash.xxh3_128_digest(self.raw().data)
 
     def raw(self) -> np.ndarray:
         """Its bytes as ONNX lays them out, read-only, mapped from disk where they lie there."""

@@ -49,20 +49,23 @@ def _draft(path: Path) -> Iterator[tuple[BinaryIO, Path]]:
             draft.unlink()
 
 
-def _commit(file: BinaryIO, draft: Path, path: Path) -> None:
+def _commit(file: BinaryIO, draft: Path, path: Path, durable: bool = True) -> None:
     file.flush()
-    os.fsync(file.fileno())
+    if durable:
+        os.fsync(file.fileno())
     file.close()
     os.replace(draft, path)
 
 
 @contextlib.contextmanager
-def replacing(path: Path, protected: Iterable[Path] = ()) -> Iterator[BinaryIO]:
+def replacing(
+    path: Path, protected: Iterable[Path] = (), *, durable: bool = True
+) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is complete."""
     check_target(path, protected)
     with _draft(path) as (file, draft):
         yield file
-        _commit(file, draft, path)
+        _commit(file, draft, path, durable)
 
 
 def write_model(

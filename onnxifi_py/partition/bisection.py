@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-def culprits(items: Sequence[T], fails: Callable[[Sequence[T]], str | None]) -> dict[T, str]:
+def culprits(
+    items: Sequence[T], fails: Callable[[Sequence[T]], str | None], most: float = math.inf
+) -> dict[T, str]:
     """Items to take out, each with its reason, so that every stretch between them passes.
 
     The whole is known to fail. Each culprit ends the shortest failing stretch after the one before
@@ -20,7 +23,7 @@ def culprits(items: Sequence[T], fails: Callable[[Sequence[T]], str | None]) -> 
     """
     found: dict[T, str] = {}
     start = 0
-    while start < len(items):
+    while start < len(items) and len(found) < most:
         good, bad, reason = start, start, None
         while reason is None and bad < len(items):
             good, bad = bad, min(len(items), start + max(1, 8 * (bad - start)))

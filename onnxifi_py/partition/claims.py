@@ -64,9 +64,7 @@ class Claims:
     def is_steered(self, node: Node) -> bool:
         """Whether the user keeps the node from this backend."""
         steering = self._steering
-        return bool(
-            is_denied(node.op, steering.deny) or steering.why_not(node.name, self.backend.name)
-        )
+        return bool(is_denied(node.op, steering.deny) or steering.why_not(node.name, self.backend))
 
     def refusals(self, nodes: Iterable[Node], waived: Collection[Kind]) -> dict[Node, str]:
         verdicts = self._verdicts
@@ -79,7 +77,7 @@ class Claims:
         """The reason not to take the node with all that is in it, unless its kind is waived."""
         if node.op == "Constant":
             return None
-        if reason := self._steering.why_not(node.name, self.backend.name):
+        if reason := self._steering.why_not(node.name, self.backend):
             return reason
         for reason in self._objections(node):
             if reason and (node.op, reason) not in waived:
@@ -136,6 +134,8 @@ class Claims:
 
         def fails(nodes: Sequence[Node]) -> str | None:
             subgraph = region.with_members(nodes).subgraph(fold)
+            if self.backend.shapes == "fixed":
+                subgraph = subgraph.fixed()
             return self._safely(self.backend.why_not_region, subgraph)
 
         reason = fails(region.members)

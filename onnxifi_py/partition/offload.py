@@ -21,6 +21,7 @@ from onnxifi_py.partition.cutter import Cutter
 from onnxifi_py.partition.region import Region
 
 _BACKEND, _OPTIONS, _OPSET = "onnxifi.backend", "onnxifi.options", "onnxifi.opset"
+_SHAPES = "onnxifi.shapes"
 _NODE_METADATA_IR_VERSION = 10
 # onnxruntime dies on these ops in a function unless the default is spelt out.
 _NEEDED_DEFAULTS = {
@@ -70,6 +71,8 @@ class _Wrapper:
             if region.options:
                 options = json.dumps(dict(region.options), sort_keys=True)
                 call.metadata_props.add(key=_OPTIONS, value=options)
+            if region.shapes is not None:
+                call.metadata_props.add(key=_SHAPES, value=json.dumps(region.shapes))
             if region.opset:
                 call.metadata_props.add(key=_OPSET, value=str(region.opset))
             self._regions[region.members[0].graph].append(region)
@@ -146,13 +149,17 @@ def unwrap(model: Model, offloaded: Sequence[Offloaded]) -> list[Region]:
             options = {
                 str(k): str(v) for k, v in json.loads(entry.metadata.get(_OPTIONS, "{}")).items()
             }
-        except (KeyError, ValueError, AttributeError, RecursionError):
+            listed = json.loads(entry.metadata.get(_SHAPES, "null"))
+            shapes = listed and [tuple(tuple(map(int, s)) for s in each) for each in listed]
+        except (KeyError, TypeError, OverflowError, ValueError, AttributeError, RecursionError):
             problem = f"Offload node {number} does not say which backend runs it"
             raise OnnxifiError(f"{problem}. Partition the model again.") from None
         nodes = {model.nodes[name] for name in entry.nodes if name in model.nodes}
         if members := in_order(node for node in nodes - placed if not node.constant):
             placed.update(members)
             regions.append(
-                Region(backend, options, model, members, nodes.difference(members), None, opset)
+                Region(
+                    backend, options, model, members, nodes.difference(members), None, opset, shapes
+                )
             )
     return regions

@@ -21,6 +21,8 @@ class Region:
     copies: set[Node] = field(default_factory=set)  # weight-only nodes that the backend takes
     instance: Backend | None = None
     opset: int | None = None  # that its backend needs, if that is not the model's
+    # The shapes of its inputs to compile for. None: those that keep coming.
+    shapes: Sequence[tuple[tuple[int, ...], ...]] | None = None
 
     @property
     def nodes(self) -> list[str]:
@@ -43,6 +45,13 @@ class Region:
 
     def with_members(self, members: Sequence[Node]) -> Region:
         return replace(self, members=in_order(members))
+
+    def moved_to(self, model: Model) -> Region:
+        """The same region of an edited model, in which its nodes have kept their names."""
+        members, copies = (
+            [model.nodes[n.name] for n in nodes] for nodes in (self.members, self.copies)
+        )
+        return replace(self, source=model, members=members, copies=set(copies))
 
     def subgraph(self, fold: Fold, outputs: Sequence[str] | None = None) -> Subgraph:
         subgraph = Subgraph.of(self.source, self.members, fold, outputs=outputs, copies=self.copies)

@@ -77,6 +77,17 @@ class ShapeHint:
     share: float
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A plan that `tune` measured."""
+
+    plan: str
+    seconds: float
+    error: float
+    regions: int
+    chosen: bool
+
+
 class Partition:
     """What `transform` returns. Whatever costs time is worked out when it is first asked for."""
 
@@ -88,6 +99,7 @@ class Partition:
             placer, self.rewrites = self._rewriter.apply(chosen)
             plan = placer.draft()
         self.regions, self.plan = placer.settle(plan)
+        self.trials: list[Trial] = []
         self.placer = placer
         self.source = placer.model
         self.backends = placer.backends
@@ -235,6 +247,7 @@ class Partition:
             "fallback": [{key: getattr(left, key) for key in fields} for left in self.fallback],
             "rewrites": [asdict(applied) for applied in self.rewrites],
             "blockers": [asdict(blocker) for blocker in self.blockers],
+            "trials": [asdict(trial) for trial in self.trials],
             "fixes": [asdict(fix) for fix in self.fixes],
             "shape_hint": self.shape_hint and asdict(self.shape_hint),
         }

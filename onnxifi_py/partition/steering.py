@@ -6,6 +6,7 @@ import fnmatch
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from onnxifi_py.backend.contract import Backend
 from onnxifi_py.backend.discovery import FALLBACK
 from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.model.index import Model, Node
@@ -38,10 +39,13 @@ class Steering:
     cuts: Collection[str] = ()
     bounds: Bounds = field(default_factory=Bounds)
     converts_opset: bool = True
+    assigned: Mapping[str, Backend | None] = field(default_factory=dict)  # by `tune`
 
-    def why_not(self, name: str, backend: str) -> str | None:
-        home = self.pinned.get(name, backend)
-        return self.kept.get(name) or (None if home == backend else f"pinned to {home}")
+    def why_not(self, name: str, backend: Backend) -> str | None:
+        if name in self.pinned:
+            return None if self.pinned[name] == backend.name else f"pinned to {self.pinned[name]}"
+        elsewhere = self.assigned.get(name, backend) is not backend
+        return self.kept.get(name) or ("slower or less exact there" if elsewhere else None)
 
     def inherited(self, origins: Mapping[str, str]) -> Steering:
         """With each new node pinned like the node that it is a part of."""

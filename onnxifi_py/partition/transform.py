@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypedDict, Unpack
 
 import onnx
 
@@ -30,25 +31,26 @@ from onnxifi_py.rewrite.shapes import Shapes, with_shapes
 Words = str | Iterable[str] | None
 
 
+class Options(TypedDict, total=False):
+    deny: Words
+    strict: bool
+    shapes: Shapes | None
+    rewrites: Iterable[Rewrite]
+    no_rewrite: Words
+    pin: Mapping[str, str] | None
+    cut_at: Words
+    start_at: Words
+    stop_after: Words
+    min_nodes: int | None
+    min_flops: float | None
+    max_nodes: int | None
+    max_weight_bytes: float | None
+    keep_regions: int | None
+
+
 @paused_collector()
 def transform(
-    graph: Source,
-    backend: Spec | Iterable[Spec] = "openvino",
-    *,
-    deny: Words = (),
-    strict: bool = False,
-    shapes: Shapes | None = None,
-    rewrites: Iterable[Rewrite] = (),
-    no_rewrite: Words = (),
-    pin: Mapping[str, str] | None = None,
-    cut_at: Words = (),
-    start_at: Words = (),
-    stop_after: Words = (),
-    min_nodes: int | None = None,
-    min_flops: float | None = None,
-    max_nodes: int | None = None,
-    max_weight_bytes: float | None = None,
-    keep_regions: int | None = None,
+    graph: Source, backend: Spec | Iterable[Spec] = "openvino", **options: Unpack[Options]
 ) -> Partition:
     """Cut a model into the fewest regions that the backends can run.
 
@@ -69,6 +71,28 @@ def transform(
         max_nodes, max_weight_bytes: A larger region is divided.
         keep_regions: Only so many regions, those with the most FLOPs, are offloaded.
     """
+    return Partition(*prepared(graph, backend, **options))
+
+
+def prepared(
+    graph: Source,
+    backend: Spec | Iterable[Spec],
+    *,
+    deny: Words = (),
+    strict: bool = False,
+    shapes: Shapes | None = None,
+    rewrites: Iterable[Rewrite] = (),
+    no_rewrite: Words = (),
+    pin: Mapping[str, str] | None = None,
+    cut_at: Words = (),
+    start_at: Words = (),
+    stop_after: Words = (),
+    min_nodes: int | None = None,
+    min_flops: float | None = None,
+    max_nodes: int | None = None,
+    max_weight_bytes: float | None = None,
+    keep_regions: int | None = None,
+) -> tuple[Placer, list[Rewrite]]:
     backends = load_backends(backend)
     if not backends:
         raise OnnxifiError("No backend was given. Name at least one, such as 'openvino'.")
@@ -87,7 +111,7 @@ def transform(
         stop_after=_listed(stop_after),
     )
     placer = Placer(model, backends, steering, strict)
-    return Partition(placer, [rewrite for rewrite in offered if rewrite.name in allowed])
+    return placer, [rewrite for rewrite in offered if rewrite.name in allowed]
 
 
 def _prepare(graph: Source, backends: Sequence[Backend], deny: list[str]) -> tuple[Model, set[str]]:

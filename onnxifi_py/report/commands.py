@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxifi_py.export.quantize import Quantized
+from onnxifi_py.measure.bench import Benchmark
+from onnxifi_py.measure.verdict import Verdict
 from onnxifi_py.model.types import shape_text
+from onnxifi_py.partition.result import Partition
+from onnxifi_py.report.text import where
 from onnxifi_py.wording import count, percent, printable, scaled, table
+
+_ROWS = 12
 
 
 def run_report(summary: Mapping[str, Any], *, generated: bool) -> str:
-    checked = "ok" in summary
     rows = [
         (
             printable(row["name"], 40),
             row["type"],
             "" if row["shape"] is None else shape_text(row["shape"]),
-            f"{row['error']:.1e}" if checked else "",
         )
         for row in summary["outputs"]
     ]
-    lines = [
+    first = (
         f"Ran once on {'generated' if generated else 'the given'} inputs, with "
-        f"{count(summary['regions'], 'region')} offloaded, in {summary['seconds'] * 1e3:.1f} ms",
-        *table(("Output", "Type", "Shape", "Error" * checked), rows, "<<<>"),
-    ]
-    if checked:
-        verdict = "OK: the same answers as" if summary["ok"] else "MISMATCH: other answers than"
-        lines.append(f"{verdict} onnxruntime, at a tolerance of {summary['tolerance']:g}")
-    return "\n".join(lines)
+        f"{count(summary['regions'], 'region')} offloaded, in {_ms(summary['seconds'])}"
+    )
+    return "\n".join([first, *table(("Output", "Type", "Shape"), rows, "<<<")])
 
 
 def backends_report(backends: Sequence[Mapping[str, Any]]) -> str:
@@ -64,10 +66,116 @@ def split_report(manifest: Mapping[str, Any], folder: str) -> str:
             p["opset"],
             printable(p["first_node"] or "", 28),
         )
-        for p in pieces[:12]
+        for p in pieces[:_ROWS]
     ]
     lines = table(("File", "Backend", "Nodes", "Opset", "First node"), rows, "<<>><")
     lines += [f"  and {len(pieces) - len(rows)} more"] * (len(pieces) > len(rows))
     return "\n".join(
         [*lines, "", f"Wrote {count(len(pieces), 'piece')} and manifest.json to {folder}"]
+    )
+
+
+def _ms(seconds: float) -> str:
+    return (
+        ""
+        if seconds == math.inf
+        else f"{seconds * 1e3:,.3g} ms"
+        if seconds < 0.1
+        else f"{seconds * 1e3:,.0f} ms"
+    )
+
+
+def verify_report(verdict: Verdict) -> str:
+    errors = [check.error for check in verdict.regions if check.error is not None]
+    lines = []
+    if verdict.regions:
+        unreached = len(verdict.regions) - len(errors)
+        lines.append(
+            f"{count(len(errors), 'region')} checked alone; the largest error is {max(errors, default=0):.1e}"
+            + f" ({unreached} more were not reached by these inputs)" * bool(unreached)
+        )
+    for fault in verdict.faults[:_ROWS]:
+        nodes = [f"{name} ({op})" for name, op in zip(fault.nodes, fault.ops, strict=True)]
+        named = (
+            " + ".join(nodes)
+            if len(nodes) <= 4
+            else f"{len(nodes)} nodes from {nodes[0]} to {nodes[-1]}"
+        )
+        result = f"fails: {fault.problem}" if fault.problem else f"error {fault.error:.1e}"
+        lines += [
+            f"  Region {fault.region}: {named}, {result}",
+            f"    Avoid it with {fault.flag}, or --deny {fault.ops[-1]}",
+        ]
+    lines = [*map(printable, lines + [f"The whole model: {verdict.note}"] * bool(verdict.note))]
+    worst = sorted(verdict.outputs.items(), key=lambda item: -item[1])[:_ROWS]
+    lines += (
+        table(("Output", "Error"), [(printable(n, 60), f"{e:.1e}") for n, e in worst], "<>")
+        if worst
+        else []
+    )
+    if verdict.ok:
+        return "\n".join(
+            [
+                *lines,
+                f"OK: the same answers as onnxruntime, at a tolerance of {verdict.tolerance:g}",
+            ]
+        )
+    passes = (
+        "no tolerance would pass"
+        if verdict.error == math.inf
+        else f"--tolerance {verdict.error * 1.05:.2g} would pass"
+    )
+    return "\n".join([*lines, f"MISMATCH at a tolerance of {verdict.tolerance:g}; {passes}"])
+
+
+def tune_report(part: Partition, title: str) -> str:
+    plain = part.trials[0].seconds
+    rows = [
+        (
+            t.plan,
+            t.regions,
+            _ms(t.seconds),
+            f"{plain / t.seconds:.2f}x",
+            f"{t.error:.1e}",
+            "chosen" * t.chosen,
+        )
+        for t in part.trials
+    ]
+    shares = Counter[str]()
+    for region in part.regions:
+        shares[where(region) + ", fixed shapes" * bool(region.shapes)] += part.flops(region)
+    placed = [
+        f"  {percent(flops, part.totals.flops)} of the FLOPs on {printable(label)}"
+        for label, flops in shares.items()
+    ]
+    plans = table(("Plan", "Regions", "Time", "Speed", "Error", ""), rows, "<>>>><")
+    return "\n".join(
+        [f"{printable(title)}: {count(len(part.regions), 'region')}", *placed, "", *plans, ""]
+    )
+
+
+def bench_report(result: Benchmark) -> str:
+    sides = [
+        ("partitioned", result.latency, result.startup),
+        ("onnxruntime", result.onnxruntime_latency, result.onnxruntime_startup),
+    ]
+    rows = [
+        (name, _ms(t.median), f"{_ms(t.low)} to {_ms(t.high)}", t.runs, _ms(start))
+        for name, t, start in sides
+    ]
+    total = sum(piece.seconds for piece in result.pieces)
+    slowest = sorted(result.pieces, key=lambda piece: -piece.seconds)[:_ROWS]
+    pieces = [
+        (p.piece, _ms(p.seconds), percent(p.seconds, total), printable(p.label, 52))
+        for p in slowest
+    ]
+    return "\n".join(
+        [
+            f"{result.speedup:.2f}x the speed of onnxruntime",
+            *table(("", "Median", "Quartiles", "Runs", "Start-up"), rows, "<>>>>"),
+            "",
+            *table(
+                ("Piece", "Time", "Share", f"(the slowest of {len(result.pieces)})"), pieces, ">>><"
+            ),
+        ]
     )

@@ -59,7 +59,8 @@ def _definition(node: ir.Node, call: onnx.NodeProto) -> onnx.FunctionProto | Non
 def _defined_ops() -> set[str]:
     schemas: Any = (s for s in onnx.defs.get_all_schemas() if not s.domain)
     ops = {s.name for s in schemas if s.has_function or s.has_context_dependent_function}
-    return ops - {"Bernoulli"}  # its definition would draw other numbers
+    # The first would draw other numbers, and the definitions of the others overflow.
+    return ops - {"Bernoulli", "ReduceLogSumExp", "Softplus"}
 
 
 DEFINITION = Rewrite("definition", _defined_ops(), _expand)

@@ -11,11 +11,10 @@ import onnx
 from onnx import numpy_helper
 
 from onnxifi_py.errors import OnnxifiError, suggest
-from onnxifi_py.model.edit import Tape, edited, fresh_names
+from onnxifi_py.model.edit import Tape, edited, fresh_names, replace_nodes
 from onnxifi_py.model.index import Graph, Model, Node
 from onnxifi_py.model.inference import knowledge, refine
-from onnxifi_py.model.ops import DEQUANTIZE, QUANTIZE, is_random
-from onnxifi_py.model.protos import all_graphs, attributes, refill
+from onnxifi_py.model.protos import all_graphs, attributes, bodies, refill
 from onnxifi_py.model.types import (
     UNKNOWN,
     dims,
@@ -23,6 +22,8 @@ from onnxifi_py.model.types import (
     input_shapes,
     is_known,
     is_static,
+    loosened,
+    numpy_type,
     shape_text,
 )
 from onnxifi_py.progress import announce
@@ -30,6 +31,13 @@ from onnxifi_py.progress import announce
 Shapes = Mapping[str, Sequence[int]]
 CHECK = "shape check"  # begins the name of each node that checks an inner tensor
 _MOST_FOLDED = 128  # elements
+# What shape arithmetic is made of. onnx.reference computes these as onnxruntime does, at any opset.
+_FOLDED = frozenset(
+    "Abs Add And Cast CastLike Ceil Clip Concat Constant ConstantOfShape Div Equal Expand Flatten Floor "
+    "Gather Greater GreaterOrEqual Identity Less LessOrEqual Max Min Mod Mul Neg Not Or Pow Range "
+    "Reciprocal ReduceMax ReduceMin ReduceProd ReduceSum Reshape Slice Sqrt Squeeze Sub Tile Transpose "
+    "Unsqueeze Where".split()
+)
 
 
 def with_shapes(model: Model, shapes: Shapes) -> Model:
@@ -86,6 +94,11 @@ def _checked(model: Model, name: str, shape: Sequence[int]) -> tuple[int, ...]:
         raise OnnxifiError(
             f"The shape of {name!r} must be whole numbers, such as (1, 3, 224, 224)."
         )
+    dtype = numpy_type(model.types.get(name, UNKNOWN))
+    if name in model.producer and dtype is not None and dtype.isbuiltin == 2:
+        raise OnnxifiError(
+            f"The shape of {name!r}, which is {dtype}, cannot be checked. Fix that of a float beside it."
+        )
     sizes, declared = tuple(map(int, shape)), dims(model.types.get(name, UNKNOWN))
     if not fits(sizes, declared):
         raise OnnxifiError(
@@ -129,12 +142,21 @@ class _Folder:
         self.types = dict(model.types)
         self.replacements: dict[Node, list[onnx.NodeProto]] = {}
         self._model = model
+        self._names = fresh_names(model)
+        self._valid = True  # whether the graph being visited can run at these shapes
         self._values = {n: t for n in model.constants if (t := model.small_constant(n)) is not None}
 
     def visit(self, graph: Graph) -> None:
         for node in graph.nodes:
-            for body in node.bodies.values():
+            if node.op == "If" and node.reads[0] in self._values:
+                self._take_branch(node)
+                continue
+            for name, body in node.bodies.items():
+                valid, self._valid = self._valid, True
                 self.visit(body)
+                if node.op == "If" and not self._valid:
+                    self._close_branch(node, name)
+                self._valid = valid
             if node.is_literal or node.proto.domain or len(node.writes) == 0:
                 continue
             self._infer(node)
@@ -146,18 +168,73 @@ class _Folder:
                     onnx.helper.make_node("Constant", [], node.writes, node.name, value=tensor)
                 ]
 
-    def _infer(self, node: Node) -> None:
-        model, types = self._model, {name: self.types.get(name, UNKNOWN) for name in node.reads}
-        if not all(map(is_known, types.values())) or not onnx.defs.has(node.op, model.opsets[""]):
-            return
-        schema = onnx.defs.get_schema(node.op, model.opsets[""])
-        values = {name: self._values[name] for name in node.reads if name in self._values}
-        with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-            found = onnx.shape_inference.infer_node_outputs(
-                schema, node.proto, types, values, opset_imports=list(model.proto.opset_import)
+    def _take_branch(self, node: Node) -> None:
+        """The other branch may be invalid at these shapes."""
+        taken = numpy_helper.to_array(self._values[node.reads[0]]).item()
+        body = node.bodies["then_branch" if taken else "else_branch"]
+        self.visit(body)
+        nodes = [
+            onnx.helper.make_node("Constant", [], [t.name], f"{t.name}/Constant", value=t)
+            for t in body.proto.initializer
+        ]
+        nodes += [
+            self._rebuilt(new)
+            for inner in body.nodes
+            for new in self.replacements.get(inner, [inner.proto])
+        ]
+        for result, name in zip(body.outputs, node.proto.output, strict=True):
+            nodes.append(onnx.helper.make_node("Identity", [result], [name], f"{node.name}/{name}"))
+            self.types[name] = self.types.get(result, UNKNOWN)
+            self._values |= {name: self._values[result]} if result in self._values else {}
+        self.replacements[node] = nodes
+
+    def _close_branch(self, node: Node, name: str) -> None:
+        """A branch that cannot run at these shapes must fail when it is taken, not when it is loaded."""
+        body, tape = (
+            node.bodies[name],
+            Tape(self._names, f"{CHECK}: {name} cannot run at the fixed shapes"),
+        )
+        for result in (result for result in body.outputs if result in self._model.producer):
+            dtype = numpy_type(self._model.types.get(result, UNKNOWN))
+            impossible = [-2] * max(1, len(dims(self._model.types.get(result, UNKNOWN)) or ()))
+            tape(
+                "Reshape",
+                np.zeros(1, dtype),
+                tape("Where", node.reads[0], impossible, impossible),
+                gives=result,
             )
-            for name, type_ in found.items():
-                self.types[name] = max(self.types.get(name, UNKNOWN), type_, key=knowledge)
+        self.replacements |= {inner: [] for inner in body.nodes} | {body.nodes[0]: tape.nodes}
+
+    def _rebuilt(self, node: onnx.NodeProto) -> onnx.NodeProto:
+        """A copy with the replacements made in its bodies."""
+        copy = onnx.NodeProto.FromString(node.SerializeToString())
+        for _, body in bodies(copy):
+            replace_nodes(body, self.replacements)
+        return copy
+
+    def _infer(self, node: Node) -> None:
+        types = {name: self.types.get(name, UNKNOWN) for name in node.reads}
+        if not all(map(is_known, types.values())) or not onnx.defs.has(
+            node.op, self._model.opsets[""]
+        ):
+            return
+        found = self._outputs(node, types)
+        if found is None and not node.bodies:  # unless inference rejects the node at any shape
+            self._valid &= self._outputs(node, {n: loosened(t) for n, t in types.items()}) is None
+        for name, type_ in (found or {}).items():
+            self.types[name] = max(self.types.get(name, UNKNOWN), type_, key=knowledge)
+
+    def _outputs(
+        self, node: Node, types: dict[str, onnx.TypeProto]
+    ) -> dict[str, onnx.TypeProto] | None:
+        schema = onnx.defs.get_schema(node.op, self._model.opsets[""])
+        values = {name: self._values[name] for name in node.reads if name in self._values}
+        opsets = list(self._model.proto.opset_import)
+        with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            return onnx.shape_inference.infer_node_outputs(
+                schema, node.proto, types, values, opset_imports=opsets
+            )
+        return None
 
     def _value(self, node: Node) -> np.ndarray | None:
         from onnx.reference import ReferenceEvaluator
@@ -169,12 +246,7 @@ class _Folder:
             result = whole if node.op == "Shape" else math.prod(whole)
             return np.array(result, np.int64) if len(whole) == len(sizes) else None
         type_ = self.types.get(node.writes[0], UNKNOWN)
-        if (
-            len(node.writes) > 1
-            or node.bodies
-            or is_random(node.proto)
-            or node.op in QUANTIZE | DEQUANTIZE
-        ):
+        if node.op not in _FOLDED:
             return None
         if not (is_static(type_) and self._values.keys() >= set(node.reads)):
             return None
@@ -185,6 +257,13 @@ class _Folder:
         ):
             return None
         feed = {name: numpy_helper.to_array(self._values[name]) for name in node.reads}
+        ends, steps = (
+            feed.get(name, np.zeros(1)) for name in [*node.proto.input, "", "", "", ""][2:5:2]
+        )
+        if (
+            node.op == "Slice" and steps.min() < 0 and ends.max() >= 2**31 - 1
+        ):  # onnxruntime has its own rule
+            return None
         alone = onnx.GraphProto(
             node=[node.proto], output=[onnx.ValueInfoProto(name=node.writes[0])]
         )

@@ -17,16 +17,19 @@ from onnxifi_py.partition.engines import Engines, why_not_compiled
 from onnxifi_py.partition.placement import can_cut_inside
 from onnxifi_py.partition.region import Region
 from onnxifi_py.progress import announce
+from onnxifi_py.runtime.cache import Cache
 from onnxifi_py.runtime.control import control_flow
 from onnxifi_py.runtime.fallback import FallbackPiece, needed_steps
 from onnxifi_py.runtime.offloaded import OffloadedPiece
 from onnxifi_py.runtime.program import Program, Step
+from onnxifi_py.wording import count
 
 BackendOf = Callable[[Region], Backend]
 
 
 class Builder:
-    def __init__(self, engines: Engines, strict: bool) -> None:
+    def __init__(self, engines: Engines, strict: bool, cache: Cache) -> None:
+        self._cache = cache
         self.pieces: list[OffloadedPiece] = []
         self._engines = engines
         self._model = engines.model
@@ -63,7 +66,7 @@ class Builder:
         engines, fold = self._engines, self._engines.fold
         try:
             subgraph = replace(region.subgraph(fold), alone=alone)
-            piece = OffloadedPiece(region, backend, subgraph, engines, self._strict)
+            piece = OffloadedPiece(region, backend, subgraph, engines, self._strict, self._cache)
         except Exception as error:
             reason = gist(error)
         else:
@@ -72,7 +75,8 @@ class Builder:
             return []
 
         def fails(nodes: Sequence[Node]) -> str | None:
-            return why_not_compiled(backend, region.with_members(nodes).subgraph(fold))
+            part = region.with_members(nodes).subgraph(fold)
+            return why_not_compiled(backend, part.fixed() if backend.shapes == "fixed" else part)
 
         at_fault = culprits(region.members, fails) or dict.fromkeys(region.members, reason)
         if self._strict:
@@ -98,9 +102,19 @@ class Builder:
             if group and group[0] in control:
                 return self._control_step(group[0])
             if group and (piece := pieces.get(group[0])):
-                return Step(piece, piece.subgraph.inputs, piece.subgraph.outputs)
+                return Step(
+                    piece,
+                    piece.subgraph.inputs,
+                    piece.subgraph.outputs,
+                    _label(piece.region.backend, group),
+                )
             subgraph = replace(self._engines.subgraph(group, outputs), alone=alone)
-            return Step(FallbackPiece(self._engines, subgraph), subgraph.inputs, outputs)
+            return Step(
+                FallbackPiece(self._engines, subgraph),
+                subgraph.inputs,
+                outputs,
+                _label("fallback", group),
+            )
 
         steps = needed_steps(cutter.pieces(taken, control), graph.outputs, step)
         wanted = dict.fromkeys((*graph.outputs, *(name for s in steps for name in s.inputs)))
@@ -116,7 +130,16 @@ class Builder:
         whole = self._engines.subgraph([node], node.writes)
         piece = FallbackPiece(self._engines, whole, lazy=True)
         without_trips = Program([Step(piece, whole.inputs, node.writes)], inputs, node.writes)
-        return Step(control_flow(node, inputs, outer, bodies, without_trips), inputs, node.writes)
+        return Step(
+            control_flow(node, inputs, outer, bodies, without_trips),
+            inputs,
+            node.writes,
+            _label(node.op, [node]),
+        )
+
+
+def _label(place: str, group: Group) -> str:
+    return f"{place}: {count(len(group), 'node')} from {group[0].name}" if group else "constants"
 
 
 def _summary(backend: str, nodes: dict[Node, str]) -> str:

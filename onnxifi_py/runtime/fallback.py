@@ -60,6 +60,7 @@ class Simulator(Backend):
     """Runs a profile's regions. It needs no profile, since the cut is already made."""
 
     reentrant = True
+    shapes = "open"
 
     def __init__(self, engines: Engines) -> None:
         self._engines = engines
@@ -68,7 +69,10 @@ class Simulator(Backend):
         return self._engines.fallback.supported_ops()
 
     def compile(self, subgraph: Subgraph) -> Compiled:
-        return FallbackPiece(self._engines, subgraph)
+        needs_functions = subgraph.source.proto.functions  # which a converted region lacks
+        return FallbackPiece(
+            self._engines, replace(subgraph, opset=None) if needs_functions else subgraph
+        )
 
 
 def _compile(engines: Engines, subgraph: Subgraph) -> Compiled:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxifi_py.errors import OnnxifiError, suggest
+from onnxifi_py.model.arrays import typed_as
 from onnxifi_py.model.index import Model
 from onnxifi_py.model.types import (
     UNKNOWN,
@@ -81,8 +82,7 @@ class Feeds:
             raise OnnxifiError(f"Input {name!r} is not an array of {dtype}: {error}.") from None
         if dtype.kind == "O" and array.dtype.kind in "US":
             array = array.astype(str).astype(object)
-        if array.dtype == np.dtype(f"V{dtype.itemsize or 1}") and dtype.isbuiltin != 1:
-            array = array.view(dtype)  # how .npz stores the types that numpy itself lacks
+        array = typed_as(array, type_text(self._types[name]))
         if array.dtype != dtype:
             raise OnnxifiError(
                 f"Input {name!r} is {array.dtype}, but the model takes {dtype}. "

@@ -5,6 +5,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,12 +17,16 @@ from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.model.types import UNKNOWN, dims, fits, numpy_type, shape_text
 from onnxifi_py.partition.engines import Engines
 from onnxifi_py.partition.region import Region
+from onnxifi_py.runtime.cache import Cache
 from onnxifi_py.runtime.fallback import FallbackPiece, loosen
+from onnxifi_py.runtime.forms import Forms
 
 
-def compile_guarded(backend: Backend, subgraph: Subgraph) -> Compiled:
+def compile_guarded(backend: Backend, subgraph: Subgraph, cache: Cache | None = None) -> Compiled:
     """Compile, shielding everything else from a backend that shares or changes arrays."""
-    run = backend.compile(subgraph)
+    if backend.shapes == "fixed" and subgraph.has_open_shapes:
+        return Forms(partial(compile_guarded, backend, cache=cache), subgraph, True, None)
+    run = cache.compile(backend, subgraph) if cache else backend.compile(subgraph)
     if not callable(run):
         raise TypeError(f"compile() returned {type(run).__name__}, not a function")
     if backend.reentrant:
@@ -46,15 +52,24 @@ def _own(value: Any) -> Any:
 
 class OffloadedPiece:
     def __init__(
-        self, region: Region, backend: Backend, subgraph: Subgraph, engines: Engines, strict: bool
+        self,
+        region: Region,
+        backend: Backend,
+        subgraph: Subgraph,
+        engines: Engines,
+        strict: bool,
+        cache: Cache,
     ) -> None:
         self.region = region
         self.subgraph = subgraph
         self.offloaded = True
         self._backend = backend
         self._strict = strict
-        self._run = compile_guarded(backend, subgraph)
-        self._fallback = FallbackPiece(engines, subgraph, lazy=True)
+        compile_ = partial(compile_guarded, backend, cache=cache)
+        refits = backend.shapes == "either" and subgraph.has_open_shapes
+        self.forms = Forms(compile_, subgraph, False, region.shapes) if refits else None
+        self._run = self.forms or compile_(subgraph)
+        self._fallback = FallbackPiece(engines, replace(subgraph, opset=None), lazy=True)
         self._lock = threading.Lock()
         self._checked: object = None  # the types and shapes of the last call that passed
 

@@ -13,6 +13,7 @@ class Step:
     run: Callable[..., Sequence[Any]]
     inputs: Sequence[str]
     outputs: Sequence[str]
+    label: str = ""
 
 
 class Program:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 
@@ -23,8 +23,14 @@ from onnxifi_py.partition.offload import unwrap
 from onnxifi_py.partition.region import Region
 from onnxifi_py.partition.result import Partition
 from onnxifi_py.runtime.builder import Builder
+from onnxifi_py.runtime.cache import Cache, CacheChoice
 from onnxifi_py.runtime.fallback import Simulator
 from onnxifi_py.runtime.feeds import Feeds
+
+
+class Cut(NamedTuple):
+    source: Model
+    regions: list[Region]
 
 
 @dataclass(frozen=True)
@@ -54,18 +60,20 @@ class Session:
         backends: Backends to use for the regions that name them, before the installed ones.
         strict: Make a backend's failure an error, instead of a warning and a move to the fallback.
         custom_ops: Paths of custom-op libraries for the fallback.
+        cache: A folder for compiled regions, False for none, or True for the user's own.
     """
 
     @paused_collector()
     def __init__(
         self,
-        model: Partition | Source | Model,
+        model: Partition | Source | Model | Cut,
         sess_options: object = None,
         providers: Sequence[Any] | None = None,
         *,
         backends: Spec | Iterable[Spec] = (),
         strict: bool = False,
         custom_ops: Iterable[str | os.PathLike[str]] = (),
+        cache: CacheChoice = True,
     ) -> None:
         source, regions = load(model, lowers_trt=not (custom_ops or sess_options))
         strict = strict or (isinstance(model, Partition) and model.strict)
@@ -73,16 +81,16 @@ class Session:
         engines = Engines(
             source, sess_options=sess_options, providers=providers, custom_ops=custom_ops
         )
-        builder = Builder(engines, strict)
-        self._program = builder.build(_assign(regions, load_backends(backends), engines, strict))
-        self._pieces = builder.pieces
+        builder = Builder(engines, strict, Cache(cache))
+        self.program = builder.build(assign(regions, load_backends(backends), engines, strict))
+        self.pieces = builder.pieces
         self._feeds = Feeds(source)
         self._positions = {name: index for index, name in enumerate(source.graph.outputs)}
 
     @property
     def regions(self) -> list[Region]:
         """What is really offloaded now, after any failure."""
-        return [piece.region for piece in self._pieces if piece.offloaded]
+        return [piece.region for piece in self.pieces if piece.offloaded]
 
     def run(
         self,
@@ -92,7 +100,7 @@ class Session:
     ) -> list[Any]:
         """The named outputs, or all of them. They belong to the caller. `run_options` is ignored."""
         if not output_names:
-            return self._program(*self._feeds(input_feed))
+            return self.program(*self._feeds(input_feed))
         if isinstance(output_names, str):
             raise OnnxifiError(f"Give the output names as a list: [{output_names!r}].")
         for name in output_names:
@@ -101,7 +109,7 @@ class Session:
                     f"The model has no output {name!r}.{suggest(str(name), self._positions)} "
                     f"Its outputs: {', '.join(self._positions)}."
                 )
-        outputs = self._program(*self._feeds(input_feed))
+        outputs = self.program(*self._feeds(input_feed))
         return [outputs[self._positions[name]] for name in output_names]
 
     def get_inputs(self) -> list[NodeArg]:
@@ -134,17 +142,17 @@ class Session:
         )
 
 
-def load(
-    model: Partition | Source | Model, *, lowers_trt: bool = True
-) -> tuple[Model, list[Region]]:
+def load(model: Partition | Source | Model | Cut, *, lowers_trt: bool = True) -> Cut:
     """The flat model and its regions, if it has any."""
     if isinstance(model, Partition):
-        return model.source, model.regions
+        return Cut(model.source, model.regions)
     if isinstance(model, Model):
-        return model, []
+        return Cut(model, [])
+    if isinstance(model, Cut):
+        return model
     source, offloaded = read(model)
     source = lower_trt(source) if lowers_trt and not offloaded else source
-    return source, unwrap(source, offloaded)
+    return Cut(source, unwrap(source, offloaded))
 
 
 def _arg(model: Model, value: onnx.ValueInfoProto) -> NodeArg:
@@ -161,7 +169,7 @@ def _arg(model: Model, value: onnx.ValueInfoProto) -> NodeArg:
     return NodeArg(value.name, type_text(type_), list(shape or ()))
 
 
-def _assign(
+def assign(
     regions: Sequence[Region], given: Sequence[Backend], engines: Engines, strict: bool
 ) -> list[tuple[Region, Backend]]:
     """Each region with its backend. Those whose backend is missing are left out."""

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import io
+import json
+import os
 import re
 import warnings
 from collections.abc import Collection
 from functools import cache
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxifi_backends.openvino import rules
 from onnxifi_backends.openvino.convert import convert
-from onnxifi_backends.openvino.repairs import add_guard, keep_infinities
-from onnxifi_backends.openvino.runner import Runner
+from onnxifi_backends.openvino.repairs import add_guard, keep_infinities, sharpen_softplus
+from onnxifi_backends.openvino.runner import Ports, Runner
 from onnxifi_py import Backend, Compiled, OnnxifiError, OnnxifiWarning, Subgraph, suggest
 
 # isort: split
@@ -52,6 +56,8 @@ class OpenVino(Backend):
             warnings.warn(f"{lacking}, so it uses f32.", OnnxifiWarning, stacklevel=2)
             self.precision = "f32"
         self._config: dict[str, object] = {"INFERENCE_PRECISION_HINT": self.precision}
+        if self.device.startswith("NPU"):
+            self.shapes = "fixed"
         if self.device == "CPU":
             # By default it rounds activations and attention caches to 8 bits where it can.
             self._config |= {
@@ -81,11 +87,43 @@ class OpenVino(Backend):
         try:
             converted = convert(_core(), subgraph, with_weights=True)
             keep_infinities(converted.model)
+            sharpen_softplus(converted.model)
             guarded = add_guard(converted.model)
             compiled = _core().compile_model(converted.model, self.device, self._config)
         except RuntimeError as error:
             raise RuntimeError(_cause(error)) from error
-        return Runner(compiled, converted, guarded)
+        sources = (result.input_value(0).get_node() for result in converted.model.get_results())
+        passed_on = [source.get_type_name() == "Parameter" for source in sources]
+        return Runner(compiled, Ports(converted.positions, passed_on, guarded), converted.memory)
+
+    def fingerprint(self) -> str:
+        device = [
+            _core().get_property(self.device, key)
+            for key in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")
+        ]
+        return repr((ov.get_version(), device, self._config, os.cpu_count()))
+
+    def dump(self, compiled: Compiled) -> bytes:
+        assert isinstance(compiled, Runner)
+        stream = compiled.compiled.export_model()
+        stream.seek(0, io.SEEK_END)
+        ports = json.dumps(compiled.ports).encode()
+        stream.write(ports + len(ports).to_bytes(4))
+        return bytes(stream.getvalue())
+
+    def restore(self, data: memoryview) -> Compiled:
+        end = -4 - int.from_bytes(data[-4:])
+        blob = ov.Tensor(np.frombuffer(data[:end], np.uint8), shared_memory=True)
+        compiled = _core().import_model(blob, self.device, self._config)
+        return Runner(compiled, Ports(*json.loads(bytes(data[end:-4]))), blob)
+
+    @classmethod
+    def candidates(cls) -> list[Backend]:
+        capabilities = _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        precisions = [
+            name for name, capability in _CAPABILITY.items() if capability in capabilities
+        ]
+        return [cls(precision=precision) for precision in precisions[:2]]
 
 
 def _cause(error: Exception) -> str:

@@ -23,6 +23,16 @@ def keep_infinities(model: Any) -> None:
                 reader.replace_source_output(repaired)
 
 
+def sharpen_softplus(model: Any) -> None:
+    """Its own is off by 2e-6 for very negative inputs, and so goes below zero. Mish does not mind."""
+    for op in (op for op in model.get_ordered_ops() if op.get_type_name() == "SoftPlus"):
+        x, readers = op.input_value(0), op.output(0).get_target_inputs()
+        one = ops.convert(ops.constant(np.float32(1)), op.get_output_element_type(0))
+        repaired = ops.add(ops.relu(x), ops.log(ops.add(ops.exp(ops.negative(ops.abs(x))), one)))
+        for reader in (reader for reader in readers if reader.get_node().get_type_name() != "Tanh"):
+            reader.replace_source_output(repaired.output(0))
+
+
 def add_guard(model: Any) -> bool:
     """Add an output that is false if a run's results must not be used. Says if there is one."""
     checks = []

@@ -71,7 +71,10 @@ def why_not(node: ir.Node) -> str | None:
         if value.dtype not in TYPES:
             name = value.type.dtype.numpy().name.replace("object", "string")
             return f"{name} is not computed as such"
-        if 0 in list(value.shape or ()) and (value.const_value is None or value.shape != [0]):
+        is_setting = value.shape == [0] and (
+            value.const_value is not None or value.dtype == _T.INT64
+        )
+        if 0 in list(value.shape or ()) and not is_setting:
             return "an empty tensor can crash it"
     rules = (_attributes, _small_types, *_RULES.get(node.op_type, ()), why_inexact)
     return next(filter(None, (rule(node) for rule in rules)), None)
@@ -278,3 +281,11 @@ def _counts_steps(node: ir.Node) -> str | None:
 def _top_k(node: ir.Node) -> str | None:
     indices = node.outputs[1]
     return "ties give other indices" if indices.uses() or indices.is_graph_output() else None
+
+
+@_rule("ConvTranspose")
+def _conv_transpose(node: ir.Node) -> str | None:
+    shape = node.inputs[0].shape if node.inputs[0] is not None else None
+    if attribute(node, "auto_pad").startswith("SAME") and not (shape and shape.is_static()):
+        return "automatic padding of a dynamic shape is left out"
+    return None

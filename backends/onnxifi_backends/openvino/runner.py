@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 import openvino as ov
 
-from onnxifi_backends.openvino.convert import TYPES, Converted
+from onnxifi_backends.openvino.convert import TYPES
 
 _NUMPY = {engine.get_type_name(): dtype.numpy() for dtype, engine in TYPES.items()}
 _LOWEST, _HIGHEST = np.array(-(2**31)), np.array(2**31 - 1)
@@ -39,26 +39,30 @@ def _layout(kind: Any) -> Callable[[np.ndarray], np.ndarray]:
     return {"f32": _as_float32, "i64": _clipped}.get(kind.get_type_name(), _as_bytes)
 
 
+class Ports(NamedTuple):
+    positions: list[int]  # of each of the engine's inputs among the region's
+    passed_on: list[bool]  # for each output, whether it is just an input
+    guarded: bool  # whether the last output says if the others may be used
+
+
 class Runner:
-    def __init__(self, compiled: Any, converted: Converted, guarded: bool) -> None:
-        self._compiled = compiled
-        self._memory = converted.memory
-        self._guarded = guarded
+    def __init__(self, compiled: Any, ports: Ports, memory: object) -> None:
+        self.compiled = compiled
+        self.ports = ports
+        self._memory = memory  # that the engine's constants point into
         self._idle = [compiled.create_infer_request()]  # one more for each thread that overlaps
         kinds = [port.get_element_type() for port in compiled.inputs]
         self._inputs = [
             (index, position, kind, _layout(kind))
-            for index, (position, kind) in enumerate(zip(converted.positions, kinds, strict=True))
+            for index, (position, kind) in enumerate(zip(ports.positions, kinds, strict=True))
         ]
         self._count = len(compiled.outputs)
         self._fixed, self._varying = [], []
-        results = converted.model.get_results()
         for index, port in enumerate(compiled.outputs):
             kind = port.get_element_type()
             dtype = _NUMPY[kind.get_type_name()]
             # It never fills a caller's buffer with a result that is just an input.
-            passed_on = results[index].input_value(0).get_node().get_type_name() == "Parameter"
-            if port.get_partial_shape().is_static and not passed_on:
+            if port.get_partial_shape().is_static and not ports.passed_on[index]:
                 layout = _as_float32 if dtype == np.float32 else _as_bytes
                 self._fixed.append((index, tuple(port.shape), dtype, layout, port.shape, kind))
             else:
@@ -68,7 +72,7 @@ class Runner:
         try:
             request = self._idle.pop()
         except IndexError:
-            request = self._compiled.create_infer_request()
+            request = self.compiled.create_infer_request()
         tensors = []  # the request does not keep their memory alive
         for index, position, kind, layout in self._inputs:
             array = inputs[position]
@@ -82,6 +86,6 @@ class Runner:
         for index, dtype in self._varying:  # the request reuses these buffers
             outputs[index] = request.get_output_tensor(index).data.view(dtype).copy()
         self._idle.append(request)
-        if self._guarded and not outputs.pop():
+        if self.ports.guarded and not outputs.pop():
             raise ValueError("an index is out of range, or a size too large to compute exactly")
         return outputs

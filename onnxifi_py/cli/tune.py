@@ -1,0 +1,46 @@
+"""partition tune MODEL"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from onnxifi_py.cli import options
+from onnxifi_py.cli.cutting import Cutting, with_cutting
+from onnxifi_py.cli.files import model_path, read_samples
+
+
+@with_cutting
+def tune(
+    model: options.Model,
+    cutting: Cutting,
+    inputs: options.Samples = None,
+    tolerance: options.Tolerance = None,
+    budget: Annotated[float, Option(metavar="SECONDS", help="When to stop trying plans.")] = 60,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Default: <stem>.tuned.onnx, here.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find the fastest engines, precisions and shapes within a tolerance, and save the result."""
+    from onnxifi_py.measure import tune as tuner
+    from onnxifi_py.model.write import check_target
+    from onnxifi_py.report.commands import tune_report
+
+    path, settings = model_path(model), cutting.options()
+    output = output or Path(f"{path.stem}.tuned.onnx")
+    check_target(output, [path, *(inputs or ())])
+    backends = settings.pop("backend", ())
+    part = tuner.tune(
+        path,
+        read_samples(inputs),
+        tolerance=tolerance,
+        backends=backends,
+        budget=budget,
+        **settings,
+    )
+    part.save(output)
+    if as_json:
+        options.print_json(part.to_dict() | {"output": str(output)})
+    else:
+        print(f"{tune_report(part, path.name)}\nWrote {output}")

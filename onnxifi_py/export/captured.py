@@ -1,0 +1,65 @@
+"""Check what a real device computed for the pieces of a split folder."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from onnxifi_py.errors import OnnxifiError, suggest
+from onnxifi_py.export.manifest import read_manifest
+from onnxifi_py.measure.error import Measure
+from onnxifi_py.measure.reference import checked_tolerance, measured
+from onnxifi_py.measure.verdict import Verdict
+from onnxifi_py.model.arrays import read_arrays, typed_as
+
+
+def verify_captured(
+    folder: str | os.PathLike[str],
+    captured: str | os.PathLike[str],
+    *,
+    tolerance: float | None = None,
+    measure: Measure | None = None,
+) -> Verdict:
+    """`captured` is a folder of files named like the split's `*.outputs.npz`, or one such file.
+
+    A file of any other name is taken for the first sample, and may hold tensors of several pieces.
+    """
+    folder, captured = Path(folder), Path(captured)
+    pieces = read_manifest(folder)["pieces"]
+    files = {sample["outputs"]: piece for piece in pieces for sample in piece["samples"]}
+    if not files:
+        raise OnnxifiError(
+            f"{folder} holds no sample tensors. Split the model again with --inputs."
+        )
+    paths = (
+        [captured / name for name in files if (captured / name).exists()]
+        if captured.is_dir()
+        else [captured]
+    )
+    errors = {}
+    for path in paths:
+        names = (
+            [path.name]
+            if path.name in files
+            else [piece["samples"][0]["outputs"] for piece in pieces]
+        )
+        homes = {
+            port["name"]: (file, port["type"]) for file in names for port in files[file]["outputs"]
+        }
+        for name, array in read_arrays(path).items():
+            if name not in homes:
+                raise OnnxifiError(
+                    f"{path} holds {name!r}, which no piece gives.{suggest(name, homes)}"
+                )
+            file, kind = homes[name]
+            expected = typed_as(read_arrays(folder / file)[name], kind)
+            ours = typed_as(array, kind)
+            ours = ours.astype(expected.dtype) if ours.dtype.kind == expected.dtype.kind else ours
+            errors[f"{file.removesuffix('.outputs.npz')}: {name}"] = measured(
+                measure, ours, expected
+            )
+    if not errors:
+        raise OnnxifiError(
+            f"{captured} holds no outputs. Name its files like the split's, such as {next(iter(files))}."
+        )
+    return Verdict(checked_tolerance(tolerance), [], [], errors)

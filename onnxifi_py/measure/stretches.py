@@ -1,0 +1,200 @@
+"""A model as consecutive stretches, each compiled for every engine, so that any mix can be tried."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from onnxifi_py.backend.contract import Backend
+from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.measure.reference import Reference
+from onnxifi_py.measure.search import fastest, narrowest
+from onnxifi_py.measure.timing import cycling, race
+from onnxifi_py.model.index import Model, Node
+from onnxifi_py.model.inference import infer, refine
+from onnxifi_py.model.subgraph import needed_for
+from onnxifi_py.model.types import UNKNOWN, has_rank
+from onnxifi_py.partition.placement import Placer
+from onnxifi_py.partition.result import Partition
+from onnxifi_py.progress import announce
+from onnxifi_py.runtime.feeds import Feeds
+from onnxifi_py.runtime.session import Session
+
+Engine = Backend | None  # None is the fallback
+_FIRST_STRETCHES = 8
+_WORTH_HALVING = 0.03  # of the model's time, that an engine would save on a stretch that it spoils
+_SECONDS = 0.08  # for timing one stretch on one engine
+
+
+@dataclass(eq=False)
+class Stretch:
+    nodes: Sequence[Node]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    sessions: dict[Engine, Session] = field(default_factory=dict)
+    seconds: dict[Engine, float] = field(default_factory=dict)
+    harm: dict[Engine, float] = field(default_factory=dict)  # the model's error if it alone moves
+
+    def run(self, engine: Engine, values: dict[str, Any]) -> dict[str, Any]:
+        results = self.sessions[engine].run(None, {name: values[name] for name in self.inputs})
+        return dict(zip(self.outputs, results, strict=True))
+
+
+class Stretches:
+    def __init__(
+        self, placer: Placer, reference: Reference, warm: Callable[[Session, Sequence[Any]], object]
+    ) -> None:
+        self._placer, self._model = placer, placer.model
+        self._reference = reference
+        self._warm = warm
+        model, complete = self._model, Feeds(placer.model)
+        self._nodes = needed_for(model.graph.live, model.graph.outputs)
+        if not all(
+            has_rank(model.types.get(n, UNKNOWN)) for node in self._nodes for n in node.writes
+        ):
+            refine(model)
+        self._widths = dict(zip(self._nodes, self._crossing(), strict=True))
+        constants = [name for name in model.graph.outputs if name in model.constants]
+        known = dict(zip(constants, placer.engines.fold(constants), strict=True))
+        self._values = [
+            known | dict(zip(model.graph.inputs, complete(f), strict=True))
+            for f in reference.samples
+        ]
+        self.all: list[Stretch] = []
+
+    def _crossing(self) -> list[float]:
+        """The bytes that a cut in front of each node would carry. Some values make it all but impossible."""
+        model, place = self._model, {node: index for index, node in enumerate(self._nodes)}
+        steps = [0.0] * (len(place) + 1)
+        for node, index in place.items():
+            for name in node.writes:
+                last = max(
+                    (place.get(reader, index) for reader in node.graph.readers.get(name, ())),
+                    default=index,
+                )
+                plain = has_rank(model.types.get(name, UNKNOWN)) and model.element_type(name)
+                size = self._placer.costs.bytes(name) + 4096 if plain else 1e12
+                steps[index + 1] += size
+                steps[last + 1] -= size
+        return list(itertools.accumulate(steps))[:-1]
+
+    def _halves(self, nodes: Sequence[Node]) -> list[Sequence[Node]]:
+        work = [self._placer.costs.flops_within(node) + 1 for node in nodes]
+        place = narrowest(work, [self._widths[node] for node in nodes])
+        return [nodes[:place], nodes[place:]]
+
+    def divide(self, time_left: Callable[[], bool]) -> bool:
+        """Compile and time the first stretches. False if the time ran out."""
+        parts: list[Sequence[Node]] = [self._nodes]
+        while len(parts) < min(_FIRST_STRETCHES, len(self._nodes)):
+            parts = [
+                half for part in parts for half in (self._halves(part) if len(part) > 1 else [part])
+            ]
+        for number, part in enumerate(parts, 1):
+            announce(f"Timing stretch {number}/{len(parts)}")
+            if not time_left():
+                return False
+            self.all.append(self._measured(part))
+        return True
+
+    def _measured(self, nodes: Sequence[Node]) -> Stretch:
+        subgraph = self._placer.engines.subgraph(nodes)
+        small = Model(subgraph.skeleton, subgraph.weights)
+        infer(small)
+        stretch = Stretch(nodes, subgraph.inputs, subgraph.outputs)
+        feeds = [{name: values[name] for name in stretch.inputs} for values in self._values]
+        stretch.sessions[None] = Session(small, cache=False)
+        for values in self._values:
+            values.update({n: v for n, v in stretch.run(None, values).items() if n not in values})
+        for backend in self._placer.backends:
+            try:
+                part = Partition(Placer(small, [backend], self._placer.steering, strict=True))
+                session = Session(part, cache=False)
+                self._warm(session, feeds)
+            except OnnxifiError:
+                continue
+            stretch.sessions |= {backend: session} if part.regions else {}
+        calls = {e: cycling(partial(s.run, None), feeds) for e, s in stretch.sessions.items()}
+        stretch.seconds = {
+            e: timing.median for e, timing in race(calls, _SECONDS * len(calls), 2).items()
+        }
+        return stretch
+
+    def _error(self, engines: Sequence[Engine]) -> float:
+        """Until the first stretch that moves, the fallback's values are known."""
+        start = next((index for index, engine in enumerate(engines) if engine), len(engines))
+        results = []
+        try:
+            for known in self._values:
+                values = dict(known)
+                for stretch, engine in zip(self.all[start:], engines[start:], strict=True):
+                    values |= stretch.run(engine, values)
+                results.append([values[name] for name in self._model.graph.outputs])
+        except OnnxifiError:  # rounding changed a shape
+            return math.inf
+        return max(self._reference.errors(results).values())
+
+    def _harm(self, stretch: Stretch, engine: Engine) -> float:
+        if engine not in stretch.harm:
+            stretch.harm[engine] = self._error(
+                [engine if each is stretch else None for each in self.all]
+            )
+        return stretch.harm[engine]
+
+    def search(
+        self, allowed: float, switch: float, time_left: Callable[[], bool]
+    ) -> dict[str, Engine] | None:
+        """The fastest mix that is exact enough, by node name.
+
+        While the error is too large, the stretch that does the most harm for its gain is halved, or
+        once it is small, closed to the engine that spoils it.
+        """
+        closed: set[tuple[Stretch, Engine]] = set()
+        while True:
+            open_ = [{e: t for e, t in s.seconds.items() if (s, e) not in closed} for s in self.all]
+            total, engines = fastest(open_, lambda _: switch)
+            error = self._error(engines)
+            announce(
+                f"Trying a mix of {len(self.all)} stretches: {total * 1e3:.3g} ms, error {error:.1e}"
+            )
+            if error <= allowed:
+                return {
+                    inner.name: e
+                    for s, e in zip(self.all, engines, strict=True)
+                    for n in s.nodes
+                    for inner in n.walk()
+                }
+            gains = {
+                (stretch, engine): max(
+                    min(t for e, t in times.items() if e is not engine) - times[engine],
+                    1e-3 * total,
+                )
+                for stretch, engine, times in zip(self.all, engines, open_, strict=True)
+                if engine
+            }
+            if not gains:
+                return None
+            stretch, _ = worst = max(
+                gains, key=lambda pair: min(self._harm(*pair), 1e3) ** 2 / gains[pair]
+            )
+            stands_out = self._harm(*worst) > min(error / 2, 1e3)
+            if (
+                stands_out
+                and len(stretch.nodes) > 1
+                and gains[worst] > _WORTH_HALVING * total
+                and time_left()
+            ):
+                place, halves = (
+                    self.all.index(stretch),
+                    [*map(self._measured, self._halves(stretch.nodes))],
+                )
+                self.all[place : place + 1] = halves
+                closed |= {
+                    (half, e) for half in halves for e in stretch.seconds if (stretch, e) in closed
+                }
+            else:
+                closed.add(worst)

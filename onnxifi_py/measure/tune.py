@@ -1,0 +1,259 @@
+"""Place a model by measurement: the fastest plan whose error is within a tolerance."""
+
+from __future__ import annotations
+
+import math
+import time
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from onnxifi_py.backend.contract import Backend
+from onnxifi_py.backend.discovery import Spec, backend_class, installed, load_backends
+from onnxifi_py.errors import OnnxifiError, OnnxifiWarning
+from onnxifi_py.measure.error import Measure
+from onnxifi_py.measure.reference import Reference, checked_tolerance, seeded
+from onnxifi_py.measure.stretches import Engine, Stretches
+from onnxifi_py.measure.timing import cycling, race
+from onnxifi_py.model.read import Source
+from onnxifi_py.partition.placement import Placer
+from onnxifi_py.partition.result import Partition, Trial
+from onnxifi_py.partition.transform import prepared
+from onnxifi_py.progress import announce
+from onnxifi_py.runtime.feeds import Feed, Samples, samples_of
+from onnxifi_py.runtime.session import Session
+
+_NOISE = 1.03  # a less simple plan must be faster by more than this
+_HEADROOM = 0.8  # of the tolerance that a mix may use, since it is fitted to these very samples
+
+
+def tune(
+    graph: Source,
+    inputs: Samples | None = None,
+    *,
+    tolerance: float | None = None,
+    backends: Spec | Iterable[Spec] = (),
+    budget: float = 60,
+    measure: Measure | None = None,
+    **options: Any,
+) -> Partition:
+    """Choose the engine, precision and fixed or open shapes for each part of the model.
+
+    Args:
+        graph: As for `transform`.
+        inputs: One dict of real inputs or several. Generated ones never justify a lower precision.
+        tolerance: The largest error of any output on any sample. Default: full precision.
+        backends: The candidates beside the fallback. Default: what the installed backends offer.
+        budget: Seconds after which no further plan is tried.
+        measure: Your own error, as a function of the result and the reference.
+        options: Those of `transform` that say what may go where, such as `deny`.
+    """
+    if not isinstance(budget, int | float) or not budget > 0:
+        raise OnnxifiError(f"The budget must be a number of seconds, not {budget!r}.")
+    deadline = time.perf_counter() + budget
+    candidates = _candidates(
+        load_backends(backends), lower=tolerance is not None and inputs is not None
+    )
+    if tolerance is not None and inputs is None:
+        warnings.warn(
+            "Generated inputs cannot justify a lower precision. Give real ones.",
+            OnnxifiWarning,
+            stacklevel=2,
+        )
+    placer, _ = prepared(graph, candidates, **options)
+    model = placer.model
+    allowed = min(
+        checked_tolerance(tolerance, model),
+        checked_tolerance(None, model) if inputs is None else math.inf,
+    )
+    tuner = _Tuner(placer, samples_of(model, inputs), measure, allowed, deadline)
+    best = tuner.best()
+    if tolerance is not None and not any(
+        plan.part.regions and plan.error <= allowed for plan in tuner.plans
+    ):
+        nearest = min((plan.error for plan in tuner.plans if plan.part.regions), default=math.inf)
+        if nearest < math.inf:
+            problem = (
+                f"No backend meets a tolerance of {allowed:g}, so everything runs on the fallback"
+            )
+            warnings.warn(
+                f"{problem}. The nearest needs {nearest * 1.1:.2g}.", OnnxifiWarning, stacklevel=2
+            )
+    return tuner.finish(best)
+
+
+def _candidates(given: list[Backend], *, lower: bool) -> list[Backend]:
+    offered = list(given)
+    for name in () if given else installed():
+        try:
+            offered += backend_class(name).candidates()
+        except OnnxifiError:  # `partition backends` says why
+            continue
+    full = [backend for backend in offered if backend.options.get("precision", "f32") == "f32"]
+    if not (offered if lower else full):
+        raise OnnxifiError(
+            "There is no backend to tune for. One of lower precision needs real inputs and a tolerance."
+        )
+    return [*full, *(backend for backend in offered if lower and backend not in full)]
+
+
+@dataclass(eq=False)
+class _Plan:
+    label: str
+    engines: Mapping[str, Engine]
+    part: Partition
+    session: Session | None  # None if it failed
+    error: float
+    seconds: float = math.inf
+
+
+class _Tuner:
+    def __init__(
+        self,
+        placer: Placer,
+        samples: Sequence[Feed],
+        measure: Measure | None,
+        allowed: float,
+        deadline: float,
+    ) -> None:
+        self.plans: list[_Plan] = []  # the simplest first
+        self._original = placer
+        self._placer = placer.similar(seeded(placer.model))
+        self._samples = samples
+        self._reference = Reference(self._placer.model, samples, measure)
+        self._allowed = allowed
+        self._deadline = deadline
+
+    def _left(self) -> float:
+        return self._deadline - time.perf_counter()
+
+    def best(self) -> _Plan:
+        longest = 0.0
+        for engine in (None, *self._placer.backends):
+            started = time.perf_counter()
+            if engine is None or self._left() > longest:
+                self._try(
+                    engine.label if engine else "onnxruntime",
+                    dict.fromkeys(self._placer.model.nodes, engine),
+                )
+            longest = max(longest, time.perf_counter() - started)
+        if self.plans[0].error > self._allowed:
+            raise OnnxifiError(
+                f"The model differs from itself by {self.plans[0].error:.1e}. Raise the tolerance."
+            )
+        self._race(self.plans, 1.0)
+        best = self._choose()
+        reserve = 3 * longest + 2  # for building and timing the last plans
+        if self._left() > 2 * reserve:
+            self._try_a_mix(best, reserve)
+            best = self._choose()
+        if (
+            best.session
+            and any(region.shapes for region in best.part.regions)
+            and self._left() > longest
+        ):
+            dynamic = self._try(f"{best.label}, open shapes", best.engines, fixed=False)
+            self.plans.insert(self.plans.index(best), self.plans.pop())  # it is the simpler one
+            self._race(
+                [
+                    plan
+                    for plan in self.plans
+                    if plan in (dynamic, best) or plan.error <= self._allowed
+                ],
+                1.0,
+            )
+        return self._choose()
+
+    def _try_a_mix(self, best: _Plan, reserve: float) -> None:
+        stretches = Stretches(self._placer, self._reference, _fix_shapes)
+        if not stretches.divide(lambda: self._left() > reserve):
+            return
+        # What the stretches take beyond the whole is the price of their cuts.
+        (engine,) = set(best.engines.values())
+        parts = sum(s.seconds.get(engine, s.seconds[None]) for s in stretches.all)
+        switch = max((parts - best.seconds) / len(stretches.all), 0.005 * best.seconds)
+        engines = stretches.search(
+            _HEADROOM * self._allowed, switch, lambda: self._left() > 2 * reserve
+        )
+        if engines and len(set(engines.values())) > 1:
+            mix = self._try("a mix", engines)
+            if mix.error <= self._allowed:
+                self._race([plan for plan in self.plans if plan.error <= self._allowed], 1.0)
+
+    def _partition(self, placer: Placer, engines: Mapping[str, Engine], strict: bool) -> Partition:
+        used = [
+            backend for backend in placer.backends if backend in engines.values()
+        ] or placer.backends[:1]
+        return Partition(
+            Placer(placer.model, used, replace(placer.steering, assigned=engines), strict)
+        )
+
+    def _try(self, label: str, engines: Mapping[str, Engine], *, fixed: bool = True) -> _Plan:
+        announce(f"Trying {label}")
+        part = self._partition(self._placer, engines, strict=False)
+        part.regions = [replace(region, shapes=()) for region in part.regions]
+        try:
+            session = Session(part, strict=True, cache=False)
+            error = max(self._reference.errors_of(session).values())  # first, for the seeds' sake
+            if fixed and _fix_shapes(session, self._samples):
+                shapes = {p.region.members[0]: p.forms.wanted for p in session.pieces if p.forms}
+                part.regions = [
+                    replace(r, shapes=tuple(shapes.get(r.members[0]) or ())) for r in part.regions
+                ]
+                again = (
+                    Session(part, strict=True, cache=False)
+                    if self._placer.model is not self._original.model
+                    else session
+                )
+                error = max(error, *self._reference.errors_of(again).values())
+            plan = _Plan(label, engines, part, session, error)
+        except OnnxifiError:
+            if not part.regions:
+                raise
+            plan = _Plan(label, engines, part, None, math.inf)
+        self.plans.append(plan)
+        return plan
+
+    def _race(self, plans: Sequence[_Plan], seconds_each: float) -> None:
+        announce("Timing")
+        calls = {
+            p: cycling(partial(p.session.run, None), self._samples) for p in plans if p.session
+        }
+        seconds = max(min(seconds_each * len(calls), self._left() / 4), 0.05)
+        for plan, timing in race(calls, seconds).items():
+            plan.seconds = timing.median
+
+    def _choose(self) -> _Plan:
+        within = [plan for plan in self.plans if plan.error <= self._allowed]
+        quickest = min(plan.seconds for plan in within)
+        return next(plan for plan in within if plan.seconds <= _NOISE * quickest)
+
+    def finish(self, best: _Plan) -> Partition:
+        part = best.part
+        if self._placer.model is not self._original.model or self._original.strict:
+            part = self._partition(self._original, best.engines, self._original.strict)
+            shapes = {r.members[0].name: r.shapes for r in best.part.regions}
+            part.regions = [replace(r, shapes=shapes.get(r.members[0].name)) for r in part.regions]
+        part.trials = [
+            Trial(p.label, p.seconds, p.error, len(p.part.regions), p is best) for p in self.plans
+        ]
+        return part
+
+
+def _fix_shapes(session: Session, samples: Sequence[Feed]) -> bool:
+    """Compile each region for the shapes of the samples, unless they never repeat. True if any was."""
+    forms = [piece.forms for piece in session.pieces if piece.forms]
+    for each in forms:
+        each.wanted = ()
+        each.seen.clear()
+    for feed in samples:
+        session.run(None, feed)
+    for each in forms:
+        each.wanted = [
+            shape for shape, times in each.seen.most_common() if times > 1 or len(samples) == 1
+        ]
+    for feed in samples:
+        session.run(None, feed)
+    return any(each.wanted for each in forms)

@@ -1,0 +1,88 @@
+"""Compiled regions on disk. Whatever goes wrong with the cache, the region is just compiled."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from onnxifi_py import __version__
+from onnxifi_py.backend.contract import Backend, Compiled
+from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.model.subgraph import Subgraph
+from onnxifi_py.model.write import replacing
+
+CacheChoice = bool | str | os.PathLike[str]
+MAX_BYTES = 4 << 30
+WORTH_STORING = 0.02  # seconds of compiling
+_SUFFIX, _DIGEST_BYTES = ".compiled", 16
+
+
+class Cache:
+    """An entry is a backend's bytes and then their digest, in a file named for all that they depend on."""
+
+    def __init__(self, choice: CacheChoice) -> None:
+        if choice is True:
+            home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+            choice = os.environ.get("ONNXIFI_CACHE", os.path.join(home, "onnxifi"))
+        self._folder = Path(choice).absolute() if choice else None
+
+    def compile(self, backend: Backend, subgraph: Subgraph) -> Compiled:
+        fingerprint = backend.fingerprint() if self._folder else None
+        size = sum(weight.nbytes for weight in subgraph.weights.values()) if fingerprint else 0
+        if self._folder is None or fingerprint is None or size > MAX_BYTES / 4:
+            return backend.compile(subgraph)
+        key = xxhash.xxh3_128(
+            repr((__version__, backend.name, backend.options, fingerprint)).encode()
+        )
+        key.update(subgraph.skeleton.SerializeToString(deterministic=True))
+        for weight in subgraph.weights.values():
+            key.update(weight.digest)
+        path = self._folder / f"{key.hexdigest()}{_SUFFIX}"
+        with contextlib.suppress(Exception):
+            return backend.restore(_read(path))
+        started = time.perf_counter()
+        compiled = backend.compile(subgraph)
+        if time.perf_counter() - started >= WORTH_STORING:
+            with contextlib.suppress(Exception):
+                _write(path, backend.dump(compiled))
+        return compiled
+
+
+def _digest(path: Path, data: bytes | memoryview) -> bytes:
+    digest = xxhash.xxh3_128(path.name.encode())  # so that no entry can pass for another
+    digest.update(data)
+    return digest.digest()
+
+
+def _read(path: Path) -> memoryview:
+    stored = np.fromfile(path, np.uint8).data
+    data = stored[:-_DIGEST_BYTES]
+    if _digest(path, data) != stored[-_DIGEST_BYTES:].tobytes():
+        raise OnnxifiError(f"{path} is damaged.")
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return data
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # entries hold the weights
+    with replacing(path, durable=False) as file:
+        file.write(data)
+        file.write(_digest(path, data))
+    ours = (
+        *path.parent.glob(f"{'[0-9a-f]' * 32}{_SUFFIX}"),
+        *path.parent.glob(f".{'[0-9a-f]' * 16}.tmp"),
+    )
+    entries = sorted(
+        ((entry.stat(), entry) for entry in ours), key=lambda item: -item[0].st_mtime_ns
+    )
+    room = MAX_BYTES
+    for status, entry in entries:
+        room -= status.st_size
+        if room < 0:
+            entry.unlink(missing_ok=True)

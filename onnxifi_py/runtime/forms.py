@@ -1,0 +1,80 @@
+"""A region compiled for open shapes, and again for the shapes that keep coming."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from onnxifi_py.backend.contract import Compiled
+from onnxifi_py.model.subgraph import Subgraph
+
+Signature = tuple[tuple[int, ...], ...]  # the shape of each input
+SIGHTINGS = 8  # of a shape before it gets its own form
+MOST_FORMS = 4
+_MOST_FORMS_IF_NEEDED = 8
+_MOST_COUNTED = 256
+_SPARE_BYTES = 2 << 30  # an engine holds the weights again for each form
+
+
+class Forms:
+    """Where there is an open form, fixed ones are never replaced, which bounds the compiles too.
+
+    `wanted` are the only shapes to fix, at first sight. None leaves that to the count.
+    """
+
+    def __init__(
+        self,
+        compile_: Callable[[Subgraph], Compiled],
+        subgraph: Subgraph,
+        needs_fixed: bool,
+        wanted: Collection[Signature] | None,
+    ) -> None:
+        self.wanted = wanted
+        self.seen: Counter[Signature] = Counter()
+        self._compile = compile_
+        self._subgraph = subgraph
+        self._open = None if needs_fixed else compile_(subgraph)
+        self._fixed: dict[Signature, Compiled] = {}
+        weights = sum(weight.nbytes for weight in subgraph.source.weights.values())
+        self._room = min(MOST_FORMS, _SPARE_BYTES // (weights or 1))
+        self._lock = threading.Lock()
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        signature = tuple([value.shape for value in inputs])
+        return (self._fixed.get(signature) or self._choose(signature))(*inputs)
+
+    def _choose(self, signature: Signature) -> Compiled:
+        if self._open is None:
+            return self._needed(signature)
+        if not self._room or not self._lock.acquire(
+            blocking=False
+        ):  # others need not wait for a compile
+            return self._open
+        try:
+            if len(self.seen) >= _MOST_COUNTED:
+                self.seen.clear()
+            self.seen[signature] += 1
+            due = (
+                self.seen[signature] >= SIGHTINGS
+                if self.wanted is None
+                else signature in self.wanted
+            )
+            if due and self._room and signature not in self._fixed:
+                self._room -= 1
+                self._fixed[signature] = self._open  # which stays if the compile fails
+                with contextlib.suppress(Exception):
+                    self._fixed[signature] = self._compile(self._subgraph.fixed(signature))
+        finally:
+            self._lock.release()
+        return self._fixed.get(signature, self._open)
+
+    def _needed(self, signature: Signature) -> Compiled:
+        with self._lock:
+            if signature not in self._fixed:
+                if len(self._fixed) >= _MOST_FORMS_IF_NEEDED:
+                    del self._fixed[next(iter(self._fixed))]
+                self._fixed[signature] = self._compile(self._subgraph.fixed(signature))
+            return self._fixed[signature]
