@@ -109,6 +109,7 @@ def tiny_pieces() -> None:
 if __name__ == "__main__":
     print(openvino.Core().get_property("CPU", "FULL_DEVICE_NAME").strip(), end=", ")
     print(*openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"))
+    os.environ["ONNXIFI_CACHE"] = ""
     tiny_pieces()
     real_models()
     second_start()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,7 +22,8 @@ from onnxifi_py.model.types import UNKNOWN, has_rank
 from onnxifi_py.partition.placement import Placer
 from onnxifi_py.partition.result import Partition
 from onnxifi_py.progress import announce
-from onnxifi_py.runtime.feeds import Feeds
+from onnxifi_py.runtime.fallback import FallbackPiece
+from onnxifi_py.runtime.feeds import Feed, Feeds
 from onnxifi_py.runtime.session import Session
 
 Engine = Backend | None  # None is the fallback
@@ -35,12 +37,12 @@ class Stretch:
     nodes: Sequence[Node]
     inputs: Sequence[str]
     outputs: Sequence[str]
-    sessions: dict[Engine, Session] = field(default_factory=dict)
+    runners: dict[Engine, Callable[[Feed], Sequence[Any]]] = field(default_factory=dict)
     seconds: dict[Engine, float] = field(default_factory=dict)
     harm: dict[Engine, float] = field(default_factory=dict)  # the model's error if it alone moves
 
     def run(self, engine: Engine, values: dict[str, Any]) -> dict[str, Any]:
-        results = self.sessions[engine].run(None, {name: values[name] for name in self.inputs})
+        results = self.runners[engine]({name: values[name] for name in self.inputs})
         return dict(zip(self.outputs, results, strict=True))
 
 
@@ -65,6 +67,8 @@ class Stretches:
             for f in reference.samples
         ]
         self.all: list[Stretch] = []
+        self._discount: dict[Engine, float] = {}
+        self._per_byte = self._per_cut = 0.0
 
     def _crossing(self) -> list[float]:
         """The bytes that a cut in front of each node would carry. Some values make it all but impossible."""
@@ -107,7 +111,9 @@ class Stretches:
         infer(small)
         stretch = Stretch(nodes, subgraph.inputs, subgraph.outputs)
         feeds = [{name: values[name] for name in stretch.inputs} for values in self._values]
-        stretch.sessions[None] = Session(small, cache=False)
+        # Not a Session, whose threads would go on spinning into the next engine's time.
+        plain = FallbackPiece(self._placer.engines, subgraph)
+        stretch.runners[None] = lambda feed: plain(*feed.values())
         for values in self._values:
             values.update({n: v for n, v in stretch.run(None, values).items() if n not in values})
         for backend in self._placer.backends:
@@ -117,8 +123,8 @@ class Stretches:
                 self._warm(session, feeds)
             except OnnxifiError:
                 continue
-            stretch.sessions |= {backend: session} if part.regions else {}
-        calls = {e: cycling(partial(s.run, None), feeds) for e, s in stretch.sessions.items()}
+            stretch.runners |= {backend: partial(session.run, None)} if part.regions else {}
+        calls = {engine: cycling(run, feeds) for engine, run in stretch.runners.items()}
         stretch.seconds = {
             e: timing.median for e, timing in race(calls, _SECONDS * len(calls), 2).items()
         }
@@ -145,9 +151,22 @@ class Stretches:
             )
         return stretch.harm[engine]
 
-    def search(
-        self, allowed: float, switch: float, time_left: Callable[[], bool]
-    ) -> dict[str, Engine] | None:
+    def price_cuts(self, whole: Mapping[Engine, float]) -> None:
+        """What an engine's stretches take beyond its whole model is the price of the cuts between them.
+
+        It is shared out by the bytes that cross, and then counted only where the engine changes.
+        """
+        total = sum(self._widths[stretch.nodes[0]] for stretch in self.all) or 1
+        for engine, seconds in whole.items():
+            parts = sum(stretch.seconds.get(engine, stretch.seconds[None]) for stretch in self.all)
+            self._discount[engine] = min(seconds / parts, 1)
+        excess = [seconds * (1 / self._discount[engine] - 1) for engine, seconds in whole.items()]
+        self._per_byte, self._per_cut = statistics.mean(excess) / total, 0.005 * min(whole.values())
+
+    def _switch(self, index: int) -> float:
+        return self._per_cut + self._per_byte * self._widths[self.all[index].nodes[0]]
+
+    def search(self, allowed: float, time_left: Callable[[], bool]) -> dict[str, Engine] | None:
         """The fastest mix that is exact enough, by node name.
 
         While the error is too large, the stretch that does the most harm for its gain is halved, or
@@ -155,8 +174,15 @@ class Stretches:
         """
         closed: set[tuple[Stretch, Engine]] = set()
         while True:
-            open_ = [{e: t for e, t in s.seconds.items() if (s, e) not in closed} for s in self.all]
-            total, engines = fastest(open_, lambda _: switch)
+            open_ = [
+                {
+                    e: t * self._discount.get(e, 1)
+                    for e, t in s.seconds.items()
+                    if (s, e) not in closed
+                }
+                for s in self.all
+            ]
+            total, engines = fastest(open_, self._switch)
             error = self._error(engines)
             announce(
                 f"Trying a mix of {len(self.all)} stretches: {total * 1e3:.3g} ms, error {error:.1e}"

@@ -145,9 +145,9 @@ class _Tuner:
             )
         self._race(self.plans, 1.0)
         best = self._choose()
-        reserve = 3 * longest + 2  # for building and timing the last plans
+        reserve = 1.5 * longest + 4  # for building and timing the last plans
         if self._left() > 2 * reserve:
-            self._try_a_mix(best, reserve)
+            self._try_a_mix(reserve)
             best = self._choose()
         if (
             best.session
@@ -166,21 +166,23 @@ class _Tuner:
             )
         return self._choose()
 
-    def _try_a_mix(self, best: _Plan, reserve: float) -> None:
+    def _try_a_mix(self, reserve: float) -> None:
         stretches = Stretches(self._placer, self._reference, _fix_shapes)
         if not stretches.divide(lambda: self._left() > reserve):
             return
-        # What the stretches take beyond the whole is the price of their cuts.
-        (engine,) = set(best.engines.values())
-        parts = sum(s.seconds.get(engine, s.seconds[None]) for s in stretches.all)
-        switch = max((parts - best.seconds) / len(stretches.all), 0.005 * best.seconds)
-        engines = stretches.search(
-            _HEADROOM * self._allowed, switch, lambda: self._left() > 2 * reserve
-        )
-        if engines and len(set(engines.values())) > 1:
-            mix = self._try("a mix", engines)
-            if mix.error <= self._allowed:
-                self._race([plan for plan in self.plans if plan.error <= self._allowed], 1.0)
+        singles = (plan for plan in self.plans if plan.session)
+        stretches.price_cuts({next(iter(plan.engines.values())): plan.seconds for plan in singles})
+        engines = stretches.search(_HEADROOM * self._allowed, lambda: self._left() > 2 * reserve)
+        if engines is None:
+            return
+        # Cuts distort the stretches' times. So also try the mix that strays least from the best plan.
+        (usual,) = set(self._choose().engines.values())
+        nearer = {name: engine or usual for name, engine in engines.items()}
+        for label, mix in (("a mix", nearer), ("a mix with the fallback", engines)):
+            is_new = all(mix != plan.engines for plan in self.plans) and len(set(mix.values())) > 1
+            if is_new and self._left() > reserve / 2:
+                self._try(label, mix)
+        self._race([plan for plan in self.plans if plan.error <= self._allowed], 1.0)
 
     def _partition(self, placer: Placer, engines: Mapping[str, Engine], strict: bool) -> Partition:
         used = [

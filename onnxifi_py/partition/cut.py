@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import networkx as nx
@@ -16,6 +16,7 @@ def cut(
     supported: Container[N],
     prefers_late: Callable[[N], bool] = lambda _: False,
     breaks: Container[tuple[N, N]] = (),
+    order: Sequence[N] | None = None,
 ) -> list[list[N]]:
     """Group the supported nodes into the fewest regions that leave the graph acyclic.
 
@@ -27,12 +28,13 @@ def cut(
 
     An edge among `breaks` counts as if it led through an unsupported node.
     Nodes that prefer it then move to the latest region that their successors allow.
-    The cost is O(nodes + edges). Regions come in running order.
+    The cost is O(nodes + edges). Regions come in running order. A topological `order`, if
+    one is known, saves half the time.
 
     >>> cut(nx.DiGraph([("a", "U"), ("U", "b"), ("a", "b"), ("b", "c")]), {"a", "b", "c"})
     [['a'], ['b', 'c']]
     """
-    order = list(nx.topological_sort(dag))
+    order = order or list(nx.topological_sort(dag))
     successors = dict(dag.adjacency())
     level = dict.fromkeys(order, 0)
     for node in order:

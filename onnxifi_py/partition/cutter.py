@@ -117,7 +117,8 @@ class Cutter:
         for node, head in leader.items():
             followers[head].append(node)
         breaks = {(leader.get(a, a), leader.get(b, b)) for a, b in self._breaks}
-        found = cut(contract(self.dag, leader | fixed), accepted, self._grows, breaks)
+        dag = contract(self.dag, leader | fixed)
+        found = cut(dag, accepted, self._grows, breaks, self.nodes if dag is self.dag else None)
         return [in_order(n for head in r for n in followers.get(head, [head])) for r in found], held
 
     def atoms(self, region: Group, ties: Sequence[Tie]) -> list[Group]:

@@ -28,7 +28,9 @@ def sharpen_softplus(model: Any) -> None:
     for op in (op for op in model.get_ordered_ops() if op.get_type_name() == "SoftPlus"):
         x, readers = op.input_value(0), op.output(0).get_target_inputs()
         one = ops.convert(ops.constant(np.float32(1)), op.get_output_element_type(0))
-        repaired = ops.add(ops.relu(x), ops.log(ops.add(ops.exp(ops.negative(ops.abs(x))), one)))
+        inner = ops.add(ops.exp(ops.negative(ops.abs(x))), one)
+        # The idle maximum keeps the engine from fusing this back into its own.
+        repaired = ops.add(ops.relu(x), ops.log(ops.maximum(inner, one)))
         for reader in (reader for reader in readers if reader.get_node().get_type_name() != "Tanh"):
             reader.replace_source_output(repaired.output(0))
 
