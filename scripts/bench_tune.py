@@ -43,6 +43,7 @@ MODELS = (
 TOLERANCES = {"2e-2": 2e-2, "full": 1e-4}
 PEER_SETTINGS = ("default", "f32", "f32 fixed", "bf16", "bf16 fixed")
 UNSEEN, BLOCK, ROUNDS = (3, 4, 5), 0.15, 4
+PAUSE = 0.15  # seconds in which the threads that the previous engine left spinning go to sleep
 Block = Callable[[], list[float]]
 
 
@@ -112,6 +113,7 @@ def one_model(python: str, name: str, folder: Path) -> dict[str, float]:
         runners |= {label: runner for label, runner in peers.items() if runner}
         times: dict[str, list[float]] = {label: [] for label in runners}
         for _, (label, (block, _)) in itertools.product(range(ROUNDS), runners.items()):
+            time.sleep(PAUSE)
             found = block()
             times[label] += found[len(found) // 3 :]  # the first third warms up
     finally:

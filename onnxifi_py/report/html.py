@@ -8,7 +8,8 @@ from typing import Any
 
 import networkx as nx
 
-from onnxifi_py.model.types import UNKNOWN, dims, shape_text, type_text
+from onnxifi_py.model.inference import port
+from onnxifi_py.model.types import dims, shape_text, type_text
 from onnxifi_py.partition.pieces import pieces_of
 from onnxifi_py.partition.result import Partition
 from onnxifi_py.report.text import advice, summary, where
@@ -36,7 +37,7 @@ def _page_data(part: Partition, title: str) -> dict[str, Any]:
             flow.edges[giver[name], index].setdefault("tensors", []).append(name)
 
     def tensor(name: str) -> list[str]:
-        type_ = model.types.get(name, UNKNOWN)
+        type_ = port(model, name).type
         return [
             name,
             f"{type_text(type_)} {shape_text(dims(type_))}",
