@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnxruntime.tools.mobile_helpers import usability_checker
 
@@ -55,7 +56,13 @@ def test_openvino_gives_onnxruntimes_answers(name, cut_up):
         same_answers_by_region(name, part)
     part.save("out.onnx")
     onnx.checker.check_model("out.onnx", full_check=name != "kokoro")  # which fails it uncut too
-    saved = stock("out.onnx").run(None, corpus.sample(name))
+    options = onnxruntime.SessionOptions()
+    if name == "kokoro":  # at its highest level onnxruntime fuses the two files differently
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        expected = onnxruntime.InferenceSession(corpus.path(name), options).run(
+            None, corpus.sample(name)
+        )
+    saved = onnxruntime.InferenceSession("out.onnx", options).run(None, corpus.sample(name))
     assert max(map(relative_error, saved, expected)) < 1e-6
 
 

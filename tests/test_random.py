@@ -94,7 +94,7 @@ def check(seed):
     can = {name for name, op in live.items() if op in ops}
     faulty = [set() if whole else {n for n in sorted(can) if rng.random() < 0.05} for _ in "ab"]
     backend = Flaky(ops | ({"If", "Loop"} if whole else set()), *faulty)
-    part = transform(model, backend, strict=True)
+    part = transform(model, backend, strict=True, no_rewrite="all")
     offloaded = [name for region in part.regions for name in region.nodes]
     assert sorted([*offloaded, *(left.node for left in part.fallback)]) == sorted(live)
     assert {name for name in offloaded if live[name] not in ("If", "Loop")} == can

@@ -67,7 +67,7 @@ class Model:
         self.proto = proto
         self.weights = weights
         self.files = list(files)  # what it was read from, the model's own file first
-        self.opsets = {opset.domain: opset.version for opset in proto.opset_import}
+        self.opsets = {"": 1} | {opset.domain: opset.version for opset in proto.opset_import}
         self.initializers: dict[str, onnx.TensorProto] = {}
         self.types: dict[str, onnx.TypeProto] = {}  # filled by `inference`
         self.refined = False
