@@ -116,3 +116,8 @@ def test_lengths_may_change_between_runs():
         feed = {k: np.repeat(v[:, :length], batch, 0) for k, v in corpus.sample("minilm").items()}
         assert relative_error(session.run(None, feed)[0], plain.run(None, feed)[0]) < 1e-4
     assert len(session.regions) == 7
+
+
+def test_an_uncut_model_is_fused_and_rounded_exactly_as_on_onnxruntime():
+    path, feed = corpus.path("kokoro"), corpus.sample("kokoro")
+    np.testing.assert_array_equal(Session(path).run(None, feed)[0], stock(path).run(None, feed)[0])

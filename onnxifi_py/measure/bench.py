@@ -64,7 +64,7 @@ def bench(
     computed = [
         name for name in dict.fromkeys(source.graph.outputs) if name not in source.graph.inputs
     ]
-    whole = replace(engines.subgraph(source.graph.live, computed), alone=True)
+    whole = replace(engines.subgraph(source.graph.live, computed), alone=True, as_declared=True)
     plain = FallbackPiece(engines, whole)
     rows = [dict(zip(source.graph.inputs, positional(feed), strict=True)) for feed in samples]
     theirs = cycling(

@@ -65,6 +65,7 @@ class Subgraph:
     fold: Fold
     types: Mapping[str, onnx.TypeProto] = field(default_factory=dict)  # in place of the inferred
     opset: int | None = None  # in place of the model's
+    as_declared: bool = False  # keep the file's value_info, on which some fusions depend
     alone: bool = False  # nothing else runs in turn with it, so its threads may wait busily
 
     @classmethod
@@ -143,6 +144,9 @@ class Subgraph:
         computing = [node for node in self.members if not node.is_literal]
         graph.node.extend(node.proto for node in computing)
         given = {name for node in computing for name in node.writes}
+        if self.as_declared and not self.types:
+            inner = given.difference(self.outputs)
+            graph.value_info.extend(v for v in source.proto.graph.value_info if v.name in inner)
         wanted = dict.fromkeys((*reads_of(computing), *self.outputs))
         constants = [name for name in wanted if name in source.constants and name not in given]
         weights = self._add_constants(graph, constants)

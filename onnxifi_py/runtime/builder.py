@@ -108,7 +108,9 @@ class Builder:
                     piece.subgraph.outputs,
                     _label(piece.region.backend, group),
                 )
-            subgraph = replace(self._engines.subgraph(group, outputs), alone=alone)
+            subgraph = replace(
+                self._engines.subgraph(group, outputs), alone=alone, as_declared=alone
+            )
             return Step(
                 FallbackPiece(self._engines, subgraph),
                 subgraph.inputs,

@@ -60,7 +60,7 @@ def _digest(path: Path, data: bytes | memoryview) -> bytes:
 
 
 def _read(path: Path) -> memoryview:
-    stored = np.fromfile(path, np.uint8).data
+    stored = np.memmap(path, np.uint8, "c").data  # reading it would cost more than many compiles
     data = stored[:-_DIGEST_BYTES]
     if _digest(path, data) != stored[-_DIGEST_BYTES:].tobytes():
         raise OnnxifiError(f"{path} is damaged.")
