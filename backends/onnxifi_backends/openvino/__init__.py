@@ -17,7 +17,12 @@ import onnx_ir as ir
 from onnxifi_backends.openvino import rules
 from onnxifi_backends.openvino.convert import convert
 from onnxifi_backends.openvino.nans import add_nan_flag
-from onnxifi_backends.openvino.repairs import add_guard, keep_infinities, sharpen_softplus
+from onnxifi_backends.openvino.repairs import (
+    add_guard,
+    add_receipt,
+    keep_infinities,
+    sharpen_softplus,
+)
 from onnxifi_backends.openvino.runner import Ports, Renewing, Runner
 from onnxifi_backends.openvino.speedups import upsample_by_convolution
 from onnxifi_py import Backend, Compiled, OnnxifiError, OnnxifiWarning, Subgraph, suggest
@@ -31,6 +36,20 @@ _CAPABILITY = {"f32": "FP32", "bf16": "BF16", "f16": "FP16"}
 @cache
 def _core() -> Any:
     return ov.Core()
+
+
+@cache
+def _thread_settings(limit: int) -> dict[str, object]:
+    """A stream of one thread swallows a run's error, and leaves the last run's outputs in place.
+
+    With no stream, the caller's own thread computes, and gets the error.
+    """
+    settings: dict[str, object] = {"INFERENCE_NUM_THREADS": limit} if limit else {}
+    x = ov.opset13.parameter([1], np.float32)
+    probe = _core().compile_model(
+        ov.Model([x], [x]), "CPU", settings | {"ENABLE_CPU_PINNING": False}
+    )
+    return settings if probe.get_property("INFERENCE_NUM_THREADS") > 1 else {"NUM_STREAMS": 0}
 
 
 class OpenVino(Backend):
@@ -89,8 +108,7 @@ class OpenVino(Backend):
         return Renewing(partial(self._compile, subgraph))
 
     def _settings(self, threads: int) -> dict[str, object]:
-        limited = threads and self.device == "CPU"
-        return self._config | ({"INFERENCE_NUM_THREADS": threads} if limited else {})
+        return self._config | (_thread_settings(threads) if self.device == "CPU" else {})
 
     def _compile(self, subgraph: Subgraph) -> Runner:
         settings = self._settings(subgraph.threads)
@@ -101,6 +119,7 @@ class OpenVino(Backend):
             sharpen_softplus(converted.model)
             upsample_by_convolution(converted.model)
             guarded = add_guard(converted.model)
+            add_receipt(converted.model)
             compiled = _core().compile_model(converted.model, self.device, settings)
         except RuntimeError as error:
             raise RuntimeError(_cause(error)) from error
@@ -117,7 +136,9 @@ class OpenVino(Backend):
             _core().get_property(self.device, key)
             for key in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")
         ]
-        return repr((ov.get_version(), device, self._config, os.cpu_count()))
+        return repr(
+            (ov.get_version(), device, self._config, os.cpu_count(), Ports._fields, "receipt")
+        )
 
     def dump(self, compiled: Compiled) -> bytes:
         assert isinstance(compiled, Renewing)

@@ -35,6 +35,11 @@ def sharpen_softplus(model: Any) -> None:
             reader.replace_source_output(repaired.output(0))
 
 
+def add_receipt(model: Any) -> None:
+    """Add an output of 1. The engine copies a constant to the caller only when all else is done."""
+    model.add_results([ops.result(ops.constant(np.float32([1])))])
+
+
 def add_guard(model: Any) -> bool:
     """Add an output that is false if a run's results must not be used. Says if there is one."""
     checks = []

@@ -46,7 +46,7 @@ class Ports(NamedTuple):
     positions: list[int]  # of each of the engine's inputs among the region's
     passed_on: list[bool]  # for each output, whether it is just an input
     flags_nan: bool  # whether an output after the region's is NaN if the engine may have lost one
-    guarded: bool  # whether the last output says if the others may be used
+    guarded: bool  # whether the output before the receipt says if the others may be used
     threads: int
 
 
@@ -55,15 +55,15 @@ class Runner:
         self.compiled = compiled
         self.ports = ports
         self._memory = memory  # that the engine's constants point into
-        self._idle = [compiled.create_infer_request()]  # one more for each thread that overlaps
+        self._count = len(compiled.outputs) - 1
+        self._idle = [self._request()]  # one more for each thread that overlaps
         kinds = [port.get_element_type() for port in compiled.inputs]
         self._inputs = [
             (index, position, kind, _layout(kind))
             for index, (position, kind) in enumerate(zip(ports.positions, kinds, strict=True))
         ]
-        self._count = len(compiled.outputs)
         self._fixed, self._varying = [], []
-        for index, port in enumerate(compiled.outputs):
+        for index, port in enumerate(compiled.outputs[:-1]):
             kind = port.get_element_type()
             dtype = _NUMPY[kind.get_type_name()]
             # It never fills a caller's buffer with a result that is just an input.
@@ -73,11 +73,18 @@ class Runner:
             else:
                 self._varying.append((index, dtype))
 
+    def _request(self) -> tuple[Any, np.ndarray]:
+        request, receipt = self.compiled.create_infer_request(), np.zeros(1, np.float32)
+        request.set_output_tensor(self._count, ov.Tensor(receipt, shared_memory=True))
+        return request, receipt
+
     def __call__(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        if not all([array.size for array in inputs]):
+            raise DeclinedError("an empty tensor can crash it")
         try:
-            request = self._idle.pop()
+            request, receipt = self._idle.pop()
         except IndexError:
-            request = self.compiled.create_infer_request()
+            request, receipt = self._request()
         tensors = []  # the request does not keep their memory alive
         for index, position, kind, layout in self._inputs:
             array = inputs[position]
@@ -87,10 +94,13 @@ class Runner:
         for index, shape, dtype, layout, engine_shape, kind in self._fixed:
             outputs[index] = array = np.empty(shape, dtype)
             request.set_output_tensor(index, ov.Tensor(layout(array), engine_shape, kind))
+        receipt[0] = 0
         request.infer(share_outputs=True)
+        if not receipt[0]:  # the outputs would be those of an earlier run
+            raise RuntimeError("the run ended early, and gave no error")
         for index, dtype in self._varying:  # the request reuses these buffers
             outputs[index] = request.get_output_tensor(index).data.view(dtype).copy()
-        self._idle.append(request)
+        self._idle.append((request, receipt))
         if self.ports.guarded and not outputs.pop():
             raise ValueError("an index is out of range, or a size too large to compute exactly")
         if self.ports.flags_nan and any(map(math.isnan, outputs.pop().tolist())):
