@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from onnxifi_py.export.captured import verify_captured as verify_captured
     from onnxifi_py.export.quantize import quantize as quantize
     from onnxifi_py.export.split import split as split
+    from onnxifi_py.forking import in_forked_child as in_forked_child
+    from onnxifi_py.forking import keep_after_fork as keep_after_fork
     from onnxifi_py.measure.bench import bench as bench
     from onnxifi_py.measure.kit.check import check_backend as check_backend
     from onnxifi_py.measure.tune import tune as tune
@@ -62,6 +64,8 @@ _HOMES = {
     "bench": "measure.bench",
     "check_backend": "measure.kit.check",
     "find_pattern": "backend.patterns",
+    "in_forked_child": "forking",
+    "keep_after_fork": "forking",
     "load_backend": "backend.discovery",
     "op_name": "model.ops",
     "parse_pattern": "backend.patterns",

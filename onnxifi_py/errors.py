@@ -34,6 +34,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def gist(error: BaseException) -> str:
     """An engine's error as one line of bounded length."""
+    if isinstance(error, SystemExit):
+        return f"it called sys.exit({error.code!r})"
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= 400 else f"{text[:150]} ... {text[-240:]}"
 

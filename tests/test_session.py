@@ -239,7 +239,9 @@ def test_a_services_options_are_honoured():
     session = Session(part, options, Session(part).get_providers())
     assert_same(session.run(None, {"x": X}), [-np.maximum(X, 0)])
     assert options.get_session_config_entry("session.force_spinning_stop") == "1"
-    assert session.pieces[0]._run.runner.compiled.get_property("INFERENCE_NUM_THREADS") == 1
+    assert (
+        session.pieces[0]._run.runner.compiled.get_property("INFERENCE_NUM_THREADS") == 0
+    )  # only the caller
     assert Session(part, None, ["CPUExecutionProvider"], [{}]).regions
     with pytest.raises(OnnxifiError, match="terminate"):
         session.run(None, {"x": X}, terminating)

@@ -36,6 +36,9 @@ class Backend(ABC):
     """A promise that compiled functions can be called from several threads at once, take any
     array, leave it unchanged, and return new arrays. Without it, calls take turns and arrays are
     copied both ways."""
+    widens_float16: bool = False
+    """Whether it computes float16 nodes in float32, and cancels a Cast beside them. Float16 values
+    then enter and leave its regions as float32, through such Casts."""
     memory: str | None = None
     """The name of its own memory, such as "torch cuda:0", if values can stay there. Its compiled
     functions then take DeviceTensors too, and may return them for `subgraph.resident`."""

@@ -122,14 +122,15 @@ def _unknown(name: str) -> OnnxifiError:
 
 
 def _import(module: str, name: str) -> type[Backend]:
-    sys.path.append(os.getcwd())  # an author's own file, which a console script would not see
+    here = os.getcwd()
+    sys.path.append(here)  # an author's own file, which a console script would not see
     try:
         cls: type[Backend] = getattr(importlib.import_module(module), name)
     except Exception as error:
         hint = suggest(module, installed())
         raise OnnxifiError(f"Cannot load backend {module}:{name}: {gist(error)}.{hint}") from error
     finally:
-        sys.path.pop()
+        sys.path[:] = [entry for entry in sys.path if entry is not here]  # the module's own stay
     return cls
 
 

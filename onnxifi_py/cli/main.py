@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -14,12 +15,13 @@ from onnxifi_py import __version__, progress
 from onnxifi_py.cli.backends import backends
 from onnxifi_py.cli.bench import bench
 from onnxifi_py.cli.cut import cut
+from onnxifi_py.cli.options import only_json_on_stdout
 from onnxifi_py.cli.quantize import quantize
 from onnxifi_py.cli.run import run
 from onnxifi_py.cli.split import split
 from onnxifi_py.cli.tune import tune
 from onnxifi_py.cli.verify import verify
-from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.errors import OnnxifiError, gist
 from onnxifi_py.wording import printable
 
 _COMMANDS: dict[str, Callable[..., None]] = {
@@ -39,8 +41,24 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+
+
+def _shielded(command: Callable[..., None]) -> Callable[..., None]:
+    """A plugin can neither spoil the JSON by printing, nor choose the exit status."""
+
+    @functools.wraps(command)
+    def run(**arguments: object) -> None:
+        try:
+            with only_json_on_stdout() if arguments.get("as_json") else contextlib.nullcontext():
+                command(**arguments)
+        except SystemExit as error:
+            raise OnnxifiError(f"A backend ended the command: {gist(error)}.") from None
+
+    return run
+
+
 for _name, _command in _COMMANDS.items():
-    app.command(_name)(_command)
+    app.command(_name)(_shielded(_command))
 
 
 def _version(asked: bool) -> None:

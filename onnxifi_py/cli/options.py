@@ -1,8 +1,14 @@
 """Arguments that several commands share, and the one way to print a result."""
 
+import contextlib
+import ctypes
 import json
+import os
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 from typer import Argument, Option
 
@@ -27,6 +33,28 @@ CustomOps = Annotated[
 ]
 
 
+_json_stream: ContextVar[TextIO | None] = ContextVar("json_stream", default=None)
+
+
+@contextlib.contextmanager
+def only_json_on_stdout() -> Iterator[None]:
+    """Send all else that is printed, by a plugin's C code too, to stderr."""
+    stdout = sys.stdout
+    stdout.flush()
+    with open(os.dup(1), "w") as real, contextlib.redirect_stdout(sys.stderr):
+        token = _json_stream.set(real if stdout is sys.__stdout__ else stdout)
+        os.dup2(2, 1)
+        try:
+            yield
+        finally:
+            stdout.flush()
+            if os.name == "posix":
+                ctypes.CDLL(None).fflush(None)
+            os.dup2(real.fileno(), 1)
+            _json_stream.reset(token)
+
+
 def print_json(result: dict[str, Any]) -> None:
     # JSON has no infinity, so that is written as null.
-    print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=1))
+    plain = json.loads(json.dumps(result), parse_constant=lambda _: None)
+    print(json.dumps(plain, indent=1), file=_json_stream.get())

@@ -54,7 +54,12 @@ def run(
         {"name": port.name, "type": port.type, "shape": getattr(result, "shape", None)}
         for port, result in zip(session.get_outputs(), results, strict=True)
     ]
-    summary = {"regions": len(session.regions), "seconds": seconds, "outputs": rows}
+    summary = {
+        "regions": len(session.regions),
+        "seconds": seconds,
+        "outputs": rows,
+        "stats": session.stats(),
+    }
     verdict = verify(part or path, feed, tolerance=tolerance) if check else None
     if output:
         arrays = {row["name"]: result for row, result in zip(rows, results, strict=True)}

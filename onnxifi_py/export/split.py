@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 
 from onnxifi_py.errors import OnnxifiError, gist
-from onnxifi_py.export.manifest import FORMAT_VERSION, MANIFEST, files_of, read_manifest
+from onnxifi_py.export.folder import replacing_split
+from onnxifi_py.export.manifest import FORMAT_VERSION, MANIFEST
 from onnxifi_py.measure.trace import trace
 from onnxifi_py.model.arrays import write_arrays
-from onnxifi_py.model.inference import port, refine
+from onnxifi_py.model.inference import port, refined
 from onnxifi_py.model.protos import all_nodes
 from onnxifi_py.model.read import Source
 from onnxifi_py.model.subgraph import Subgraph
@@ -43,18 +43,15 @@ def split(
     or an earlier split, which is replaced only when the new one is complete.
     """
     source, regions = load(model)
-    target = Path(folder).absolute()
-    _check_folder(target, source.files)
     pieces = pieces_of(Engines(source), regions)
     ports = {name: None for p in pieces for name in (*p.subgraph.inputs, *p.subgraph.outputs)}
     if not all(has_rank(source.types.get(name, UNKNOWN)) for name in ports):
-        refine(source)
+        source = refined(source)
+        pieces = pieces_of(Engines(source), [replace(r, source=source) for r in regions])
     gaps = [name for name in ports if not has_rank(source.types.get(name, UNKNOWN))]
     samples = samples_of(source, inputs) if inputs is not None or gaps else []
     try:
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".split") as scratch:
-            draft = Path(scratch, "new")
-            draft.mkdir()
+        with replacing_split(Path(folder).absolute(), source.files) as draft:
             entries = [_entry(piece, number, len(pieces)) for number, piece in enumerate(pieces)]
             seen: dict[str, list[onnx.TypeProto]] = {name: [] for name in ports}
             for number, values in enumerate(trace(source, ports, samples) if samples else ()):
@@ -77,32 +74,9 @@ def split(
                 "pieces": entries,
             }
             (draft / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
-            _move_in(draft, target)
     except OSError as error:
         raise OnnxifiError(f"{folder} cannot be written: {error.strerror}.") from None
     return manifest
-
-
-def _check_folder(folder: Path, protected: Sequence[Path]) -> None:
-    if not os.path.exists(folder):
-        return
-    if not folder.is_dir():
-        raise OnnxifiError(f"{folder} is a file. Name a folder.")
-    ours = files_of(read_manifest(folder)) if (folder / MANIFEST).exists() else set()
-    for path in sorted(folder.iterdir()):
-        if path.name not in ours or path in protected:
-            raise OnnxifiError(
-                f"{folder} holds {path.name}, which is not from a split. Name a new folder."
-            )
-
-
-def _move_in(draft: Path, target: Path) -> None:
-    """Keeps the folder itself, which may be someone's working directory. The manifest comes last."""
-    target.mkdir(exist_ok=True)
-    for path in sorted(target.iterdir(), key=lambda path: path.name != MANIFEST):
-        path.unlink()
-    for path in sorted(draft.iterdir(), key=lambda path: path.name == MANIFEST):
-        shutil.move(path, target)
 
 
 def _entry(piece: Piece, number: int, count: int) -> dict[str, Any]:

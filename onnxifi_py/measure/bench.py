@@ -37,6 +37,7 @@ class Benchmark:
     onnxruntime_latency: Timing
     onnxruntime_startup: float
     pieces: list[PieceTime]
+    regions: list[dict[str, Any]]  # as in `Session.stats`
 
     @property
     def speedup(self) -> float:
@@ -78,7 +79,9 @@ def bench(
         ours()
     times = race({"ours": ours, "theirs": theirs}, seconds)
     pieces = _time_pieces(session, [positional(feed) for feed in samples], seconds / 5)
-    return Benchmark(times["ours"], startup, times["theirs"], plain_startup, pieces)
+    return Benchmark(
+        times["ours"], startup, times["theirs"], plain_startup, pieces, session.stats()["regions"]
+    )
 
 
 def _time_pieces(
@@ -97,6 +100,6 @@ def _time_pieces(
         return run
 
     watched = [replace(step, run=timed(step, log)) for step, log in zip(steps, times, strict=True)]
-    program = Program(watched, graph.inputs, graph.outputs)
+    program = Program(watched, graph.inputs, session.program.outputs)
     race({"pieces": cycling(lambda row: program(*row), rows)}, seconds)
     return [PieceTime(i, step.label, statistics.median(times[i])) for i, step in enumerate(steps)]

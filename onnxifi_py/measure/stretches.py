@@ -22,6 +22,7 @@ from onnxifi_py.model.types import UNKNOWN, has_rank
 from onnxifi_py.partition.placement import Placer
 from onnxifi_py.partition.result import Partition
 from onnxifi_py.progress import announce
+from onnxifi_py.rewrite.rule import Rewrite
 from onnxifi_py.runtime.fallback import FallbackPiece
 from onnxifi_py.runtime.feeds import Feed, Feeds
 from onnxifi_py.runtime.session import Session
@@ -48,10 +49,14 @@ class Stretch:
 
 class Stretches:
     def __init__(
-        self, placer: Placer, reference: Reference, warm: Callable[[Session, Sequence[Any]], object]
+        self,
+        placer: Placer,
+        rewrites: Sequence[Rewrite],
+        reference: Reference,
+        warm: Callable[[Session, Sequence[Any]], object],
     ) -> None:
         self._placer, self._model = placer, placer.model
-        self._reference = reference
+        self._rewrites, self._reference = rewrites, reference
         self._warm = warm
         model, complete = self._model, Feeds(placer.model)
         self._nodes = needed_for(model.graph.live, model.graph.outputs)
@@ -118,7 +123,10 @@ class Stretches:
             values.update({n: v for n, v in stretch.run(None, values).items() if n not in values})
         for backend in self._placer.backends:
             try:
-                part = Partition(Placer(small, [backend], self._placer.steering, strict=True))
+                part = Partition(
+                    Placer(small, self._placer.only([backend]), self._placer.steering, strict=True),
+                    self._rewrites,
+                )
                 session = Session(part, cache=False)
                 self._warm(session, feeds)
             except OnnxifiError:

@@ -22,6 +22,7 @@ from onnxifi_py.partition.placement import Placer
 from onnxifi_py.partition.result import Partition, Trial
 from onnxifi_py.partition.transform import prepared
 from onnxifi_py.progress import announce
+from onnxifi_py.rewrite.rule import Rewrite
 from onnxifi_py.runtime.feeds import Feed, Samples, samples_of
 from onnxifi_py.runtime.session import Session
 
@@ -62,14 +63,21 @@ def tune(
             OnnxifiWarning,
             stacklevel=2,
         )
-    placer, _ = prepared(graph, candidates, **options)
+    placer, rewrites = prepared(graph, candidates, **options)
     model = placer.model
     allowed = min(
         checked_tolerance(tolerance, model),
         checked_tolerance(None, model) if inputs is None else math.inf,
     )
-    tuner = _Tuner(placer, samples_of(model, inputs), measure, allowed, deadline)
+    tuner = _Tuner(placer, rewrites, samples_of(model, inputs), measure, allowed, deadline)
     best = tuner.best()
+    if len(tuner.plans) == 1:
+        problem = f"The budget of {budget:g} s ended before any backend was measured"
+        warnings.warn(
+            f"{problem}, so everything runs on the fallback. Raise it.",
+            OnnxifiWarning,
+            stacklevel=2,
+        )
     if tolerance is not None and not any(
         plan.part.regions and plan.error <= allowed for plan in tuner.plans
     ):
@@ -89,7 +97,7 @@ def _candidates(given: list[Backend], *, lower: bool) -> list[Backend]:
     for name in () if given else installed():
         try:
             offered += backend_class(name).candidates()
-        except OnnxifiError:  # `partition backends` says why
+        except Exception:  # `partition backends` says why
             continue
     full = [backend for backend in offered if not rounds(backend)]
     if not (offered if lower else full):
@@ -113,13 +121,14 @@ class _Tuner:
     def __init__(
         self,
         placer: Placer,
+        rewrites: Sequence[Rewrite],
         samples: Sequence[Feed],
         measure: Measure | None,
         allowed: float,
         deadline: float,
     ) -> None:
         self.plans: list[_Plan] = []  # the simplest first
-        self._original = placer
+        self._original, self._rewrites = placer, rewrites
         self._placer = placer.similar(seeded(placer.model))
         self._samples = samples
         self._reference = Reference(self._placer.model, samples, measure)
@@ -167,7 +176,7 @@ class _Tuner:
         return self._choose()
 
     def _try_a_mix(self, reserve: float) -> None:
-        stretches = Stretches(self._placer, self._reference, _warm)
+        stretches = Stretches(self._placer, self._rewrites, self._reference, _warm)
         if not stretches.divide(lambda: self._left() > reserve):
             return
         singles = (plan for plan in self.plans if plan.session)
@@ -185,12 +194,11 @@ class _Tuner:
         self._race([plan for plan in self.plans if plan.error <= self._allowed], 1.0)
 
     def _partition(self, placer: Placer, engines: Mapping[str, Engine], strict: bool) -> Partition:
-        used = [
-            backend for backend in placer.backends if backend in engines.values()
-        ] or placer.backends[:1]
-        return Partition(
-            Placer(placer.model, used, replace(placer.steering, assigned=engines), strict)
+        used, steering = (
+            placer.only(set(engines.values())),
+            replace(placer.steering, assigned=engines),
         )
+        return Partition(Placer(placer.model, used, steering, strict), self._rewrites)
 
     def _try(self, label: str, engines: Mapping[str, Engine], *, fixed: bool = True) -> _Plan:
         announce(f"Trying {label}")
@@ -201,6 +209,8 @@ class _Tuner:
             error = max(self._reference.errors_of(session).values())
             if fixed and _fix_shapes(session, len(self._samples)):
                 error = max(error, *self._reference.errors_of(session, turn=1).values())
+            if any(piece.fallback_runs and not piece.runs for piece in session.pieces):
+                raise OnnxifiError("A region never computed, so nothing is known of its error.")
             shapes = {p.region.members[0]: p.forms.wanted for p in session.pieces if p.forms}
             part.regions = [replace(r, shapes=shapes.get(r.members[0], ())) for r in part.regions]
             plan = _Plan(label, engines, part, session, error)

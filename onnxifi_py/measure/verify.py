@@ -30,7 +30,7 @@ from onnxifi_py.partition.transform import transform
 from onnxifi_py.progress import announce
 from onnxifi_py.runtime.fallback import FallbackPiece, Simulator
 from onnxifi_py.runtime.feeds import Feed, Samples, samples_of
-from onnxifi_py.runtime.offloaded import compile_guarded
+from onnxifi_py.runtime.guard import compile_guarded
 from onnxifi_py.runtime.session import Cut, Session, assign, load
 
 _MOST_CALLS = 8  # of one region that are checked, since a Loop may make thousands
@@ -72,9 +72,11 @@ def verify(
             engines, region, backend, calls.get(region.members[0], []), measure, tolerance
         )
         worst, problem = trial.run(trial.nodes) if trial.calls and trial.nodes else (None, None)
-        checks.append(RegionCheck(number, region.backend, worst, problem))
-        if worst is not None and worst > tolerance:
+        if worst == 0 and problem:
+            worst = math.inf
+        elif worst is not None and worst > tolerance:
             faults += [trial.fault(number, nodes) for nodes in trial.smallest_sets()]
+        checks.append(RegionCheck(number, region.backend, worst, problem))
     outputs, note = _whole(source, assigned, samples, measure)
     return Verdict(tolerance, checks, faults, outputs, note)
 
@@ -127,11 +129,22 @@ def _whole(
     announce("Running the whole model")
     regions = [replace(region.moved_to(model), instance=backend) for region, backend in assigned]
     try:
-        return reference.errors_of(Session(Cut(model, regions), strict=True, cache=False)), None
-    except OnnxifiError as error:
-        return dict.fromkeys(source.graph.outputs, math.inf), str(error).partition(
-            " Without strict"
-        )[0]
+        session = Session(Cut(model, regions), strict=True, cache=False)
+        errors = reference.errors_of(session)
+    except (OnnxifiError, SystemExit) as error:
+        problem = gist(error).partition(" Without strict")[0]
+    else:
+        idle = (piece for piece in session.pieces if piece.fallback_runs and not piece.runs)
+        if (piece := next(idle, None)) is None:
+            return errors, None
+        problem = (
+            f"in the region at {piece.region.members[0].name!r}, {_never_computed(piece.reason)}"
+        )
+    return dict.fromkeys(source.graph.outputs, math.inf), problem
+
+
+def _never_computed(reason: str | None) -> str:
+    return f"the backend never computed, since it declined every run: {reason}"
 
 
 def _forgiven(result: Any, reference: Any) -> Any:
@@ -177,7 +190,10 @@ class _Trial:
         return self.region.with_members(nodes).subgraph(self.engines.fold)
 
     def run(self, nodes: Sequence[Node]) -> tuple[float, str | None]:
-        """The largest error of the nodes' results, and the failure if there are none."""
+        """The largest error of the nodes' results, and the reason if there are none.
+
+        Nodes that the backend declines in every run have no error, and are not to blame.
+        """
         if (key := tuple(nodes)) not in self._results:
             subgraph = self._subgraph(nodes)
             whole = len(nodes) == len(self.region.members)  # which needs far less memory
@@ -188,12 +204,14 @@ class _Trial:
 
     def _compare(self, subgraph: Subgraph, values: Sequence[Feed]) -> tuple[float, str | None]:
         found: list[tuple[str, Any, Any]] = []
+        declined = None
         try:
             run = compile_guarded(self.backend, subgraph)
             for known in values:
                 try:
                     results = run(*(known[name] for name in subgraph.inputs))
-                except DeclinedError:
+                except DeclinedError as reason:
+                    declined = reason
                     continue
                 found += zip(
                     subgraph.outputs,
@@ -201,8 +219,10 @@ class _Trial:
                     (known[name] for name in subgraph.outputs),
                     strict=True,
                 )
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return math.inf, gist(error)
+        if declined and not found:
+            return 0, _never_computed(gist(declined))
         final = self.engines.model.graph.outputs
         pairs = ((a if name in final else _forgiven(a, b), b) for name, a, b in found)
         return max((measured(self.measure, *pair) for pair in pairs), default=0), None

@@ -19,6 +19,8 @@ _MOVES_ONLY = frozenset(
     "Identity If Loop Pad Reshape Scan Shape Size Slice Split Squeeze Tile Transpose "
     "Unsqueeze".split()
 )
+_MOST_FOLDED = 1 << 30  # bytes
+_GROWTH = 32  # more than any dequantisation gives
 _WEIGHT_AT = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "QLinearConv": 3}
 _PRODUCTS = frozenset(
     "MatMul MatMulInteger QLinearMatMul FusedMatMul MatMulNBits MatMulIntegerToFloat "
@@ -74,3 +76,17 @@ class Costs:
         if op.endswith("Attention"):
             return 4 * result * (shapes[1][-2] if len(shapes[1]) > 1 else 1)
         return max(result, math.prod(first))
+
+
+def too_large_to_fold(model: Model) -> set[str]:
+    """The constants that take generating over 1 GB from next to nothing, as an Expand can.
+
+    onnxruntime does not fold those either: it computes them in the runs that need them.
+    """
+    size, found = Costs(model.types).bytes, set[str]()
+    for node in (node for node in model.nodes.values() if node.constant and node.reads):
+        made = sum(map(size, node.writes))
+        huge = made > _MOST_FOLDED and made > _GROWTH * sum(map(size, node.reads))
+        if huge or not found.isdisjoint(node.reads):
+            found.update(node.writes)
+    return found

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping
+from copy import copy
 
 import onnx
 import onnx_ir as ir
@@ -17,6 +18,7 @@ from onnx import TypeProto
 from onnxifi_py.errors import OnnxifiError, gist
 from onnxifi_py.model.index import Model
 from onnxifi_py.model.protos import all_graphs, refill
+from onnxifi_py.model.stand_ins import has_unknown_ops, use_stand_ins
 from onnxifi_py.model.types import UNKNOWN, dims, has_rank, is_known, is_static, loosened
 from onnxifi_py.progress import announce
 
@@ -38,6 +40,12 @@ def refine(model: Model) -> bool:
     return bool(better)
 
 
+def refined(model: Model) -> Model:
+    """A copy with better types, for when something may rest on the present ones."""
+    refine(twin := copy(model))
+    return twin
+
+
 def types_at(
     model: Model, shapes: Mapping[str, tuple[int, ...]], *, ranks_suffice: bool = False
 ) -> Types:
@@ -56,7 +64,7 @@ def _ports(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
     return iter((*graph.value_info, *graph.output, *graph.input))
 
 
-def _bare(model: Model) -> tuple[onnx.ModelProto, list[onnx.GraphProto]]:
+def bare(model: Model) -> tuple[onnx.ModelProto, list[onnx.GraphProto]]:
     """A copy of the model with dense weights only, and none that a run can override."""
     probe = onnx.ModelProto()
     probe.CopyFrom(model.proto)
@@ -71,9 +79,10 @@ def _bare(model: Model) -> tuple[onnx.ModelProto, list[onnx.GraphProto]]:
 
 
 def _infer(model: Model, pinned: Types) -> Types:
-    probe, graphs = _bare(model)
-    for graph in graphs if model.opsets.keys() & {"trt", "com.microsoft", "ai.onnx.ml"} else ():
-        _use_stand_ins(graph)
+    probe, graphs = bare(model)
+    if has_unknown_ops(model):
+        for graph in graphs:
+            use_stand_ins(graph, model)
     declared = {v.name: loosened(v.type, keep_rank=True) for v in probe.graph.output}
     for value in probe.graph.input:
         value.type.CopyFrom(pinned.get(value.name, value.type))
@@ -98,27 +107,6 @@ def _infer(model: Model, pinned: Types) -> Types:
         if name in model.producer and not has_rank(types.get(name, UNKNOWN)) and is_known(type_)
     }
     return _run_onnx(model, probe, graphs, gaps | inner) if gaps else types
-
-
-def _use_stand_ins(graph: onnx.GraphProto) -> None:
-    """onnx knows nothing of these ops, but each gives the type and shape of a standard op."""
-    for node in graph.node:
-        if node.domain == "com.microsoft" and node.op_type in ("FusedConv", "FusedGemm"):
-            node.domain, node.op_type = "", node.op_type.removeprefix("Fused")
-            del node.input[3:]
-        elif node.domain == "ai.onnx.ml" and node.op_type in ("Imputer", "Normalizer", "Scaler"):
-            del node.attribute[:]
-            if node.op_type != "Imputer":
-                node.attribute.append(onnx.helper.make_attribute("to", 1))
-            node.domain, node.op_type = "", "Cast" if node.attribute else "Identity"
-        elif node.domain == "trt" and "FP8" in node.op_type and node.input and node.output:
-            packs = "Dequantize" not in node.op_type
-            node.domain, node.overload = "", ""
-            del node.attribute[:], node.output[1:]
-            if packs or "MX" in node.op_type:
-                del node.input[1:]
-                node.attribute.append(onnx.helper.make_attribute("to", 2 if packs else 1))
-            node.op_type = "Cast" if node.attribute else "CastLike"
 
 
 def _declare(graphs: list[onnx.GraphProto], types: Types) -> None:
@@ -147,7 +135,7 @@ def _run_onnx(
 
 def to_ir(model: Model, types: Types) -> ir.Model:
     """The model as onnx-ir objects, less the maps that onnx-ir cannot hold."""
-    probe, graphs = _bare(model)
+    probe, graphs = bare(model)
     for graph in graphs:
         graph.ClearField("value_info")
         for value in graph.input:

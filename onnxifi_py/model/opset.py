@@ -11,7 +11,7 @@ import onnx.version_converter
 from onnxifi_py.errors import OnnxifiError, gist
 from onnxifi_py.model.edit import edited, fresh_names
 from onnxifi_py.model.index import Model, Node
-from onnxifi_py.model.inference import port, refine
+from onnxifi_py.model.inference import port, refined
 from onnxifi_py.model.protos import Names, all_graphs, attributes, schema_problem
 from onnxifi_py.model.types import UNKNOWN, dims, is_known, loosened
 
@@ -103,7 +103,7 @@ class Converter:
         if node.op in ("If", "Loop", "Scan") and min(old, new) >= 11:  # only their types changed
             return None
         if node.op in _SOFTMAXES and min(old, new) < 13:  # their meaning depends on the rank
-            refine(self._model)
+            self._model = self._model if self._model.refined else refined(self._model)
         try:
             if change := self._change_of_meaning(node):
                 raise ValueError(change)

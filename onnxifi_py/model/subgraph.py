@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import onnx
+import xxhash
 from onnx import numpy_helper
 
 from onnxifi_py.model.index import Model, Node, in_order
 from onnxifi_py.model.inference import infer, port
-from onnxifi_py.model.ops import CHECK
+from onnxifi_py.model.ops import CHECK, op_name
 from onnxifi_py.model.opset import at_opset
-from onnxifi_py.model.protos import is_literal, refill
+from onnxifi_py.model.protos import refill
 from onnxifi_py.model.types import UNKNOWN, dims, is_static, nominal
-from onnxifi_py.model.weights import Weight, attach, take
+from onnxifi_py.model.weights import Weight, attach, deferred, densify, take
 
 Fold = Callable[[Sequence[str]], Sequence[np.ndarray]]
 
@@ -70,6 +71,8 @@ class Subgraph:
     alone: bool = False  # nothing else runs in turn with it, so its threads may wait busily
     threads: int = 0  # the most that the user allows it, if they have said
     resident: frozenset[str] = frozenset()  # outputs that may stay in the backend's memory
+    wide: frozenset[str] = frozenset()  # float16 values that are float32 where they are ports
+    standby: bool = False  # it serves only odd runs, so memory and exactness come before speed
 
     @classmethod
     def of(
@@ -96,6 +99,13 @@ class Subgraph:
         """The ONNX element type of any value in it, or 0 if that is not known."""
         return self.source.element_type(name)
 
+    def port_type(self, name: str) -> onnx.TypeProto:
+        """The type of the arrays that an input takes, or an output gives."""
+        type_ = self.types.get(name, self.source.types.get(name, UNKNOWN))
+        if name in self.wide:
+            return onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, dims(type_))
+        return type_
+
     @property
     def element_types(self) -> set[int]:
         """The element types of all its values, at any depth."""
@@ -105,7 +115,7 @@ class Subgraph:
     @property
     def has_open_shapes(self) -> bool:
         """Whether its inputs are all tensors, and the size of some is not known."""
-        types = [self.types.get(n, self.source.types.get(n, UNKNOWN)) for n in self.inputs]
+        types = [*map(self.port_type, self.inputs)]
         return all(t.tensor_type.elem_type for t in types) and not all(map(is_static, types))
 
     def fixed(self, shapes: Sequence[Sequence[int]] | None = None) -> Subgraph:
@@ -145,6 +155,14 @@ class Subgraph:
         """The data that `skeleton` leaves out, by initializer name."""
         return self._parts[1]
 
+    @property
+    def digest(self) -> bytes:
+        """16 bytes that differ for any other nodes, ports or weights."""
+        digest = xxhash.xxh3_128(self.skeleton.SerializeToString(deterministic=True))
+        for weight in self.weights.values():
+            digest.update(weight.digest)
+        return digest.digest()
+
     @cached_property
     def _parts(self) -> tuple[onnx.ModelProto, dict[str, Weight]]:
         source = self.source
@@ -164,6 +182,10 @@ class Subgraph:
         wanted = dict.fromkeys((*reads_of(computing), *self.outputs))
         constants = [name for name in wanted if name in source.constants and name not in given]
         weights = self._add_constants(graph, constants)
+        if any(node.op == "Constant" for node in computing):  # such as one with a value_float
+            _constants_to_initializers(graph)
+        if not self.wide.isdisjoint((*self.inputs, *self.outputs)):
+            _widen_ports(graph, self.wide)
         domains = {inner.proto.domain for node in computing for inner in node.walk()}
         if any(function.domain in domains for function in source.proto.functions):
             model.functions.extend(source.proto.functions)
@@ -187,6 +209,11 @@ class Subgraph:
             if stored := source.initializers.get(name) or source.small_constant(name):
                 graph.initializer.append(stored)
                 graph.initializer[-1].name = name
+            elif later := deferred(
+                name, source.types.get(name, UNKNOWN), partial(_fold_one, self.fold, name)
+            ):
+                graph.initializer.append(later[0])
+                weights[name] = later[1]
             else:
                 computed.append(name)
         for name, array in zip(computed, self.fold(computed) if computed else (), strict=True):
@@ -197,8 +224,45 @@ class Subgraph:
         return weights
 
 
+def _fold_one(fold: Fold, name: str) -> np.ndarray:
+    return fold([name])[0]
+
+
+def _widen_ports(graph: onnx.GraphProto, wide: Collection[str]) -> None:
+    """Put a Cast behind each such input and before each such output. Engines then cancel them."""
+    float32, float16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
+    inputs, outputs = ([v for v in side if v.name in wide] for side in (graph.input, graph.output))
+    inner = {value.name: f"{value.name}\1float16" for value in (*inputs, *outputs)}
+    for value in (*inputs, *outputs):
+        value.type.tensor_type.elem_type = float32
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [inner.get(name, name) for name in names]
+
+    def cast(source: str, result: str, to: int) -> onnx.NodeProto:
+        return onnx.helper.make_node("Cast", [source], [result], f"{result}\1cast", to=to)
+
+    before = [cast(value.name, inner[value.name], float16) for value in inputs]
+    after = [cast(inner[value.name], value.name, float32) for value in outputs]
+    refill(graph.node, [*before, *graph.node, *after])
+
+
 def _constants_to_initializers(graph: onnx.GraphProto) -> None:
-    for node in filter(is_literal, graph.node):
-        graph.initializer.append(node.attribute[0].t)
+    constants = [node for node in graph.node if op_name(node) == "Constant"]
+    for node in constants:
+        graph.initializer.append(_tensor_of(node.attribute[0]))
         graph.initializer[-1].name = node.output[0]
-    refill(graph.node, (node for node in graph.node if not is_literal(node)))
+    if constants:
+        refill(graph.node, (node for node in graph.node if op_name(node) != "Constant"))
+
+
+def _tensor_of(attribute: onnx.AttributeProto) -> onnx.TensorProto:
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.SparseTensorProto):
+        return densify(value)
+    if isinstance(value, onnx.TensorProto):
+        return value
+    kind = attribute.name.removeprefix("value_").removesuffix("s")
+    return numpy_helper.from_array(
+        np.array(value, {"float": np.float32, "int": np.int64}.get(kind, object))
+    )

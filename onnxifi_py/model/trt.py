@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
+from functools import partial
 
 import numpy as np
 import onnx
@@ -25,16 +26,20 @@ from onnxifi_py.model.types import UNKNOWN, Shape, dims, shape_text
 QUANTIZE, DEQUANTIZE = "trt::TRT_FP8QuantizeLinear", "trt::TRT_FP8DequantizeLinear"
 _FLOAT, _INT, _BYTE = TensorProto.FLOAT, TensorProto.INT32, TensorProto.UINT8
 _E4M3FN, _LARGEST, _BLOCK = TensorProto.FLOAT8E4M3FN, 448.0, 32
+_FLOATS = (_FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _OPSET = 21  # the first whose QuantizeLinear gives FP8 without a zero point
 
 
-def lower_trt(model: Model, claimed: Collection[str] = ()) -> Model:
-    """Replace the `trt` nodes whose op is not claimed. The rest get a definition, as a function."""
+def lower_trt(model: Model, claimed: Collection[str] = (), *, allow_unknown: bool = False) -> Model:
+    """Replace the `trt` nodes whose op is not claimed. The rest get a definition, as a function.
+
+    With `allow_unknown`, other ops of that domain are left for a custom-op library.
+    """
     nodes = [node for node in model.nodes.values() if node.proto.domain == "trt"]
     for node in nodes:
         if node.op in _SPELT_OUT:
             _check(model, node)
-        elif node.op not in claimed:
+        elif node.op not in claimed and not allow_unknown:
             raise OnnxifiError(
                 f"Node {node.name!r} is {node.op}, which no backend claims and which has no known "
                 f"definition.{suggest(node.op, _SPELT_OUT)}"
@@ -44,7 +49,11 @@ def lower_trt(model: Model, claimed: Collection[str] = ()) -> Model:
     model = edited(
         model, {}, lambda p: refill(p.functions, (f for f in p.functions if f.domain != "trt"))
     )
-    if any(node.op in _SPELT_OUT.keys() - claimed for node in nodes) or model.opsets[""] < 13:
+    holds_fp8 = any(
+        model.element_type(n) == _E4M3FN for node in nodes for n in (*node.reads, *node.writes)
+    )
+    oldest = 19 if holds_fp8 else 13
+    if any(node.op in _SPELT_OUT.keys() - claimed for node in nodes) or model.opsets[""] < oldest:
         model = at_opset(model, max(_OPSET, model.opsets[""]))
     names = fresh_names(model)
     paired = set() if {QUANTIZE, DEQUANTIZE} & set(claimed) else _paired(model)
@@ -66,7 +75,7 @@ def lower_trt(model: Model, claimed: Collection[str] = ()) -> Model:
         proto.ir_version = max(proto.ir_version, 10)
         for graph in all_graphs(proto.graph):
             refill(graph.value_info, (v for v in graph.value_info if v.name not in retyped))
-        if not any(node.op in claimed for node in nodes):
+        if all(node.op in _SPELT_OUT.keys() - claimed for node in nodes):
             refill(proto.opset_import, (o for o in proto.opset_import if o.domain != "trt"))
 
     return edited(model, replacements, finish)
@@ -82,18 +91,50 @@ def _check(model: Model, node: Node) -> None:
     if (len(node.proto.input), len(node.writes)) != (inputs, outputs) or "" in node.proto.input:
         raise OnnxifiError(f"{label} must have {inputs} inputs and {outputs} outputs.")
     data, *rest = (_shape(model, name) for name in node.proto.input)
-    if "Dequantize" in node.op and model.element_type(node.proto.input[0]) not in (0, _BYTE):
+    codes = (0, _BYTE, _E4M3FN) if "MXFP8" in node.op else (0, _BYTE)
+    if "Dequantize" in node.op and model.element_type(node.proto.input[0]) not in codes:
         raise OnnxifiError(f"{label} reads codes that are not uint8.")
     if "MXFP8" not in node.op:
         _axis(model, node)
-    elif data and isinstance(data[-1], int):
-        if data[-1] % _BLOCK:
-            raise OnnxifiError(f"{label} needs a last axis that is a multiple of {_BLOCK}.")
-        if rest and rest[0] and rest[0][-1] not in (None, data[-1] // _BLOCK):
+        return
+    axis, block, result = _mx_settings(node)
+    if result not in (_FLOATS if "Dequantize" in node.op else codes):
+        raise OnnxifiError(
+            f"{label} cannot give the element type {result} that output_dtype names."
+        )
+    if not isinstance(block, int) or block < 1:
+        raise OnnxifiError(f"{label} has a block_size of {block!r}. It must be positive.")
+    if not isinstance(axis, int) or (axis != -1 and not (data and -len(data) <= axis < len(data))):
+        raise OnnxifiError(f"{label} has axis {axis!r}, for data of {shape_text(data)}.")
+    if data and isinstance(length := data[axis], int):
+        if length % block:
+            which = "a last axis" if axis == -1 else f"an axis {axis}"
+            raise OnnxifiError(f"{label} needs {which} that is a multiple of {block}.")
+        scales = rest[0] if rest else None
+        if scales and (
+            len(scales) != len(data)
+            or (isinstance(scales[axis], int) and scales[axis] != length // block)
+        ):
             problem = (
-                f"has scales of shape {shape_text(rest[0])} for data of shape {shape_text(data)}"
+                f"has scales of shape {shape_text(scales)} for data of shape {shape_text(data)}"
             )
-            raise OnnxifiError(f"{label} {problem}. It needs one for each {_BLOCK} values.")
+            raise OnnxifiError(f"{label} {problem}. It needs one for each {block} values.")
+
+
+def _mx_settings(node: Node) -> tuple[int, int, int]:
+    """The axis that the blocks lie along, their size, and the element type of the first result."""
+    given = attributes(node.proto)
+    usual = _FLOAT if "Dequantize" in node.op else _BYTE
+    return given.get("axis", -1), given.get("block_size", _BLOCK), given.get("output_dtype", usual)
+
+
+def _blocks_last(tape: Tape, model: Model, node: Node, value: str) -> str:
+    """Swap the axis of the blocks with the last one, or back."""
+    axis, order = _mx_settings(node)[0], [*range(len(_shape(model, node.proto.input[0]) or ()))]
+    if axis in (-1, len(order) - 1):
+        return value
+    order[axis], order[-1] = order[-1], order[axis]
+    return tape("Transpose", value, perm=order)
 
 
 def _axis(model: Model, node: Node) -> int | None:
@@ -211,8 +252,10 @@ def _dequantize(
 def _mx_quantize(
     tape: Tape, model: Model, node: Node, inputs: list[str], results: list[str]
 ) -> None:
-    shape = tape("Shape", inputs[0])
-    blocks = tape("Reshape", tape("Cast", inputs[0], to=_FLOAT), [-1, _BLOCK])
+    _, block, result = _mx_settings(node)
+    turned = partial(_blocks_last, tape, model, node)
+    data = turned(tape("Cast", inputs[0], to=_FLOAT))
+    shape, blocks = tape("Shape", data), tape("Reshape", data, [-1, block])
     sizes = tape("Abs", blocks)
     newer = model.opsets[""] >= 18
     largest = tape("ReduceMax", sizes, [1]) if newer else tape("ReduceMax", sizes, axes=[1])
@@ -223,17 +266,27 @@ def _mx_quantize(
     exponent = tape("Add", nearest, tape("Cast", short, to=_INT))
     scaled = tape("Mul", blocks, tape("Gather", _powers(127, 255, -1), exponent))
     per_row = tape("Concat", tape("Slice", shape, [0], [-1]), [-1], axis=0)
-    tape("Cast", tape("Reshape", exponent, per_row), to=_BYTE, gives=results[1])
-    tape("Cast", tape("Reshape", _encode(tape, scaled), shape), to=_BYTE, gives=results[0])
+    tape("Cast", turned(tape("Reshape", exponent, per_row)), to=_BYTE, gives=results[1])
+    codes = _encode(tape, scaled) if result == _BYTE else scaled
+    tape("Cast", turned(tape("Reshape", codes, shape)), to=result, gives=results[0])
 
 
 def _mx_dequantize(
     tape: Tape, model: Model, node: Node, inputs: list[str], results: list[str]
 ) -> None:
     powers = np.append(_powers(-127, 255), np.float32("nan"))
-    scales = tape("Gather", powers, tape("Cast", tape("Reshape", inputs[1], [-1, 1]), to=_INT))
-    blocks = tape("Mul", tape("Reshape", _decode(tape, inputs[0]), [-1, _BLOCK]), scales)
-    tape("Reshape", blocks, tape("Shape", inputs[0]), gives=results[0])
+    _, block, result = _mx_settings(node)
+    turned = partial(_blocks_last, tape, model, node)
+    exponents = tape("Reshape", turned(inputs[1]), [-1, 1])
+    scales = tape("Gather", powers, tape("Cast", exponents, to=_INT))
+    if model.element_type(node.proto.input[0]) == _E4M3FN:
+        values = turned(tape("Cast", inputs[0], to=_FLOAT))
+    else:
+        values = turned(_decode(tape, inputs[0]))
+    blocks = tape("Mul", tape("Reshape", values, [-1, block]), scales)
+    tape(
+        "Cast", turned(tape("Reshape", blocks, tape("Shape", values))), to=result, gives=results[0]
+    )
 
 
 _SPELT_OUT: dict[str, Callable[[Tape, Model, Node, list[str], list[str]], None]] = {

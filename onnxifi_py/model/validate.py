@@ -82,6 +82,8 @@ def _problem(node: Node, opsets: Mapping[str, int]) -> str | None:
     for item in proto.attribute:
         if item.name in _TYPE_ATTRIBUTES:
             _check_type(item.i, node.name)
+    if node.op == "Constant" and len(proto.attribute) != 1:
+        return "it needs exactly one value"
     if node.op in ("If", "Loop") or (node.op == "Scan" and version >= 9):
         return _control_problem(node)
     if node.bodies or onnx.defs.get_schema(proto.op_type, version, proto.domain).deprecated:

@@ -6,7 +6,7 @@ import math
 import mmap
 import os
 import weakref
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,16 +20,18 @@ from onnx import TensorProto, numpy_helper
 
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.model.protos import all_graphs, all_nodes, refill
+from onnxifi_py.model.types import is_static
 
 SMALL = 1024  # bytes; smaller tensors stay in the graph, where shape inference can read them
 _CHUNK = 16 << 20
+_WORTH_DEFERRING = 1 << 20  # bytes
 Data = Mapping[int, memoryview]  # raw data, by the position of its initializer in the main graph
-_Stamp = tuple[int, int, int]
+_Stamp = tuple[int, int, int, int]
 _mapped: weakref.WeakValueDictionary[_Stamp, mmap.mmap] = weakref.WeakValueDictionary()
 
 
 def _stamp(status: os.stat_result) -> _Stamp:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_dev
 
 
 @dataclass(frozen=True)
@@ -63,17 +65,35 @@ class Span:
                 yield file.read(min(_CHUNK, self.length - start))
 
 
+@dataclass(frozen=True)
+class Computed:
+    """The result of weight-only nodes. Planning needs only its size."""
+
+    compute: Callable[[], np.ndarray]
+    length: int
+
+    @cached_property
+    def _data(self) -> bytes:
+        return ir.tensor(self.compute()).tobytes()
+
+    def load(self) -> bytes:
+        return self._data
+
+    def chunks(self) -> Iterator[bytes]:
+        yield self._data
+
+
 @dataclass(frozen=True, eq=False)
 class Weight:
     """A large constant tensor."""
 
     dtype: ir.DataType
     shape: tuple[int, ...]
-    source: bytes | memoryview | Span
+    source: bytes | memoryview | Span | Computed
 
     @property
     def nbytes(self) -> int:
-        return self.source.length if isinstance(self.source, Span) else len(self.source)
+        return self.source.length if isinstance(self.source, Span | Computed) else len(self.source)
 
     @cached_property
     def digest(self) -> bytes:
@@ -81,7 +101,7 @@ class Weight:
 
     def raw(self) -> np.ndarray:
         """Its bytes as ONNX lays them out, read-only, mapped from disk where they lie there."""
-        data = self.source.load() if isinstance(self.source, Span) else self.source
+        data = self.source.load() if isinstance(self.source, Span | Computed) else self.source
         array = np.frombuffer(data, np.uint8)
         return array.copy() if array.ctypes.data % math.ceil(self.dtype.itemsize) else array
 
@@ -92,7 +112,11 @@ class Weight:
         return self.raw().view(self.dtype.numpy()).reshape(self.shape)
 
     def chunks(self) -> Iterator[bytes | memoryview]:
-        return self.source.chunks() if isinstance(self.source, Span) else iter([self.source])
+        return (
+            self.source.chunks()
+            if isinstance(self.source, Span | Computed)
+            else iter([self.source])
+        )
 
 
 def _size(tensor: TensorProto) -> int:
@@ -105,14 +129,29 @@ def _size(tensor: TensorProto) -> int:
         raise OnnxifiError(f"{problem}. The file is damaged, or needs a newer onnx.") from None
 
 
+def _cache_folders(folder: Path, real_folder: Path) -> list[Path]:
+    """Hugging Face's cache links a snapshot's files into the repository's `blobs`, or into the
+    `blobs/<2 hex digits>` that all repositories share."""
+    repositories = [up.parent for up in (folder, *folder.parents) if up.name == "snapshots"]
+    stores = [home / "blobs" for each in repositories for home in (each, each.parent)]
+    return stores + [up for up in real_folder.parents[:1] if up.name == "blobs"]
+
+
+def _homes(model_path: Path) -> list[Path]:
+    """The folders that a model's external data may lie in."""
+    folder, real_folder = model_path.parent.resolve(), model_path.resolve().parent
+    if folder == real_folder:
+        return [folder]
+    return [folder, real_folder, *(home.resolve() for home in _cache_folders(folder, real_folder))]
+
+
 def _locate(tensor: TensorProto, model_path: Path) -> Span:
     """Where a tensor's external data lies. It may not lie outside the model's folder."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     where = f"The data of tensor {tensor.name!r} is in {location!r}, which"
     path = (model_path.parent / location.replace("\0", "")).resolve()
-    # A download cache links both files into one folder of blobs.
-    homes = (model_path.parent.resolve(), model_path.resolve().parent)
+    homes = _homes(model_path)
     climbs = os.path.isabs(location) or ".." in Path(os.path.normpath(location)).parts
     if climbs or not any(path.is_relative_to(home) for home in homes):
         raise OnnxifiError(f"{where} is outside the model's folder. Move it beside the model.")
@@ -161,6 +200,20 @@ def take(
     _clear_data(tensor)
     tensor.data_location = TensorProto.EXTERNAL
     return Weight(ir.DataType(tensor.data_type), tuple(tensor.dims), source)
+
+
+def deferred(
+    name: str, type_: onnx.TypeProto, compute: Callable[[], np.ndarray]
+) -> tuple[TensorProto, Weight] | None:
+    """A placeholder and its weight, if the type is that of a large tensor."""
+    if not is_static(type_) or not type_.tensor_type.elem_type:
+        return None
+    shape = tuple(dim.dim_value for dim in type_.tensor_type.shape.dim)
+    tensor = TensorProto(name=name, data_type=type_.tensor_type.elem_type, dims=shape)
+    if (size := _size(tensor)) <= _WORTH_DEFERRING:
+        return None
+    tensor.data_location = TensorProto.EXTERNAL
+    return tensor, Weight(ir.DataType(tensor.data_type), shape, Computed(compute, size))
 
 
 def densify(sparse: onnx.SparseTensorProto) -> TensorProto:

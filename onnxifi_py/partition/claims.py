@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxifi_py.backend.contract import Backend
 from onnxifi_py.backend.patterns import find, parse_pattern, without_parts
 from onnxifi_py.errors import OnnxifiError, complain, gist
+from onnxifi_py.model.costs import too_large_to_fold
 from onnxifi_py.model.index import Graph, Model, Node
 from onnxifi_py.model.opset import Converter
 from onnxifi_py.model.subgraph import Fold, reads_of
@@ -107,6 +108,7 @@ class Claims:
         self._verdicts: dict[Node, str | None] = {}
         self._reviewed: set[frozenset[Node]] = set()
         self._broken = False
+        self._unfoldable = too_large_to_fold(model)
         own = model.opsets[""]
         lowest, highest = backend.opset or (own, own)
         self._opset = None if lowest <= own <= highest else min(max(own, lowest), highest)
@@ -167,6 +169,8 @@ class Claims:
                 if node.op in self._only_in
                 else NOT_LISTED
             )
+        if not self._unfoldable.isdisjoint(node.reads):
+            yield "it reads a constant that is too large to compute ahead"
         yield self._ask(node)
         if self._converter and self._converter.changes(node):
             ops = self._converter.ops_for(node) if self._steering.converts_opset else None
@@ -180,15 +184,25 @@ class Claims:
             self._answers[node] = _in_words(next(filter(None, reasons), None))
         return self._answers.get(node)
 
+    def why_not_at_cut(self, value: ir.Value) -> str | None:
+        try:
+            return self.backend.why_not_at_cut(value)
+        except Exception as error:
+            return f"a value about which the backend {self._failure(error)},"
+
     def _safely(self, hook: Callable[..., T], argument: object) -> T | str:
         try:
             return hook(argument)
         except Exception as error:
-            problem = f"Backend {self.backend.name!r} failed when asked: {gist(error)}"
-            if not self._broken:
-                complain(problem, "such nodes run on the fallback", strict=self._strict)
-            self._broken = True
-            return f"failed when asked: {gist(error)}"
+            return self._failure(error)
+
+    def _failure(self, error: Exception) -> str:
+        failure = f"failed when asked: {gist(error)}"
+        if not self._broken:
+            problem = f"Backend {self.backend.name!r} {failure}"
+            complain(problem, "such nodes run on the fallback", strict=self._strict)
+        self._broken = True
+        return failure
 
     def region(self, members: Sequence[Node]) -> Region:
         """A region of these nodes, with the weight-only nodes that can come along."""

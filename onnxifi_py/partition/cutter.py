@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxifi_py import fp8
-from onnxifi_py.backend.contract import Backend
+from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.model.costs import Costs
 from onnxifi_py.model.index import Model, Node, in_order
 from onnxifi_py.model.ops import QUANTIZE
@@ -64,7 +64,11 @@ class Cutter:
             if name not in constants and not _is_ordinary(types.get(name, UNKNOWN))
         }
 
-    def ties(self, backend: Backend, why_not: Callable[[Node], str | None]) -> list[Tie]:
+    def ties(
+        self,
+        why_not_at_cut: Callable[[ir.Value], str | None],
+        why_not: Callable[[Node], str | None],
+    ) -> list[Tie]:
         ties = []
         for whole in self.units:
             # No engine fuses the rounding to FP8 into the op, so the op need not wait for it.
@@ -81,7 +85,7 @@ class Cutter:
             is_port = self.model.producer.get(name) not in self.dag or name in graph.outputs
             if len(nodes) == 1 and not is_port and not graph.readers.get(name):
                 continue
-            if reason := backend.why_not_at_cut(_value(name, self.model.types.get(name, UNKNOWN))):
+            if reason := why_not_at_cut(_value(name, self.model.types.get(name, UNKNOWN))):
                 leaves = any(reader not in self.dag for reader in graph.readers.get(name, ()))
                 ties.append(Tie(nodes, f"would put {reason} at a cut", is_port or leaves))
         return ties
@@ -139,6 +143,10 @@ class Cutter:
 
     def pieces(self, taken: Sequence[Group], apart: Collection[Node] = ()) -> list[Group]:
         """In running order: the regions, these nodes by themselves, and the rest in the fewest groups."""
+        heads = {node: group[0] for group in taken for node in group}
+        if not nx.is_directed_acyclic_graph(contract(self.dag, heads)):
+            problem = "The model's offload nodes depend on each other in a cycle"
+            raise OnnxifiError(f"{problem}. Partition the model again.")
         rest = set(self.nodes).difference(apart, *taken)
         units = ([node for node in unit if not node.constant] for unit in self.units)
         ties = [Tie(unit, "") for unit in units if rest.issuperset(unit)]

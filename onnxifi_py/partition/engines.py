@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -76,7 +77,7 @@ class Engines:
         kind = (node.op, repr(settings), *map(type_text, types))
         if kind not in self._homes:
             testable = not node.bodies and all(map(is_known, types[: len(node.reads)]))
-            alone = self.subgraph([node])
+            alone = replace(self.subgraph([node]), standby=True)  # which folds no constants
             moves = (
                 testable
                 and node.op in self.last_resort.supported_ops()

@@ -15,6 +15,7 @@ from onnxifi_py.partition.placement import Plan
 from onnxifi_py.partition.rewriting import Rewriter
 
 _TRIES = 3  # sets of ops that a step of the plan may try in vain
+_MOST_REASONS = 8  # of one op that are weighed apart, since each costs a cut of the whole model
 
 
 @dataclass(frozen=True)
@@ -51,20 +52,41 @@ def crossing_bytes(plan: Plan, size: Callable[[str], int]) -> int:
     return sum(map(size, crossing))
 
 
+def _grouped(plan: Plan) -> dict[Kind, frozenset[Kind]]:
+    """For each kind, those that are weighed with it: all of its op's, if there are many."""
+    by_op: dict[str, set[Kind]] = {}
+    for node, reasons in plan.reasons.items():
+        by_op.setdefault(node.op, set()).add((node.op, reasons[0]))
+    return {
+        kind: kinds if len(kinds) > _MOST_REASONS else frozenset([kind])
+        for kinds in map(frozenset, by_op.values())
+        for kind in kinds
+    }
+
+
+def _union(groups: frozenset[frozenset[Kind]]) -> frozenset[Kind]:
+    return next(iter(groups)) if len(groups) == 1 else frozenset().union(*groups)
+
+
 def blockers(rewriter: Rewriter) -> list[Blocker]:
     """Each op and reason, by the regions saved and then the FLOPs gained if it were no bar."""
     costs, plan = rewriter.placer.costs, rewriter.outcome(frozenset())
     size = cache(costs.bytes)
     flops, crossing = offloaded_flops(plan, costs), crossing_bytes(plan, size)
     found = []
-    for kind, count in Counter((node.op, why[0]) for node, why in plan.reasons.items()).items():
-        other = rewriter.outcome(frozenset([kind]))
+    groups = _grouped(plan)
+    counts = Counter(groups[node.op, reasons[0]] for node, reasons in plan.reasons.items())
+    for kinds, count in counts.items():
+        op, reason = min(kinds)
+        if len(kinds) > 1:
+            reason = f"{len(kinds)} reasons, such as: {reason}"
+        other = rewriter.outcome(kinds)
         gains = (
             len(plan.groups) - len(other.groups),
             offloaded_flops(other, costs) - flops,
             crossing - crossing_bytes(other, size),
         )
-        found.append(Blocker(*kind, count, *gains))
+        found.append(Blocker(op, reason, count, *gains))
     return sorted(found, key=lambda b: (-b.regions_saved, -b.flops_gained, b.op, b.reason))
 
 
@@ -75,14 +97,14 @@ def fixes(rewriter: Rewriter) -> list[Fix]:
     plan = rewriter.outcome(frozenset())
     while True:
         # A node that is only held back by its ties follows the others by itself.
-        gaps = Counter(
-            frozenset((n.op, plan.reasons[n][0]) for n in gap if n.name not in plan.held)
-            for gap in Gaps(plan).all()
-        )
+        groups, gaps = _grouped(plan), Counter[frozenset[Kind]]()
+        for gap in Gaps(plan).all():
+            blocking = {groups[n.op, plan.reasons[n][0]] for n in gap if n.name not in plan.held}
+            gaps[_union(frozenset(blocking))] += 1
         del gaps[frozenset()]
-        for kinds in sorted(gaps, key=lambda kinds: (len(kinds), -gaps[kinds], sorted(kinds)))[
-            :_TRIES
-        ]:
+        for kinds in sorted(
+            gaps, key=lambda kinds: (len({groups[k] for k in kinds}), -gaps[kinds], sorted(kinds))
+        )[:_TRIES]:
             other = rewriter.outcome(kinds.union(waived))
             if len(other.groups) < len(plan.groups):
                 break

@@ -61,6 +61,13 @@ class Placer:
     def similar(self, model: Model, steering: Steering | None = None) -> Placer:
         return Placer(model, self.backends, steering or self.steering, self.strict)
 
+    def only(self, backends: Collection[Backend | None]) -> list[Backend]:
+        """These of its backends, in their order, and then one for each other name that a pin has."""
+        chosen = [backend for backend in self.backends if backend in backends]
+        pins = set(self.steering.pinned.values()).difference(backend.name for backend in chosen)
+        needed = {each.name: each for each in reversed(self.backends) if each.name in pins}
+        return [*chosen, *needed.values()] or [self.backends[0]]
+
     def _start(self) -> None:
         model = self.model
         self.view = cache(partial(view, model, lambda name: self.engines.fold([name])[0]))
@@ -162,7 +169,7 @@ class Placer:
             refused = claims.refusals(left, waived)
             for node in granted if claims is self.claims[0] else ():
                 refused.pop(node, None)
-            ties = cutter.ties(claims.backend, partial(claims.why_not, waived=waived))
+            ties = cutter.ties(claims.why_not_at_cut, partial(claims.why_not, waived=waived))
             accepted = left.keys() - refused
             ties += claims.ties(graph, accepted)
             groups, held = cutter.regions(accepted, ties, [g for _, g in found])

@@ -49,9 +49,10 @@ class Steering:
         return self.kept.get(name) or ("slower or less exact there" if elsewhere else None)
 
     def inherited(self, origins: Mapping[str, str]) -> Steering:
-        """With each new node pinned like the node that it is a part of."""
+        """With each new node placed like the node that it is a part of."""
         pins = {new: self.pinned[old] for new, old in origins.items() if old in self.pinned}
-        return replace(self, pinned={**self.pinned, **pins})
+        homes = {new: self.assigned[old] for new, old in origins.items() if old in self.assigned}
+        return replace(self, pinned={**self.pinned, **pins}, assigned={**self.assigned, **homes})
 
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:

@@ -12,6 +12,7 @@ from onnxifi_py.backend.contract import Backend
 from onnxifi_py.backend.discovery import Spec, load_backends
 from onnxifi_py.collector import paused_collector
 from onnxifi_py.errors import OnnxifiError, suggest
+from onnxifi_py.forking import delays_fork
 from onnxifi_py.model.index import Model
 from onnxifi_py.model.ops import op_name, resolve_op
 from onnxifi_py.model.protos import all_nodes
@@ -19,6 +20,7 @@ from onnxifi_py.model.read import Source, read
 from onnxifi_py.model.trt import lower_trt
 from onnxifi_py.model.zero_points import without_fp8_zero_points
 from onnxifi_py.partition.claims import is_denied, supported_ops
+from onnxifi_py.partition.contrib import with_contrib_types
 from onnxifi_py.partition.engines import Engines
 from onnxifi_py.partition.placement import Placer
 from onnxifi_py.partition.result import Partition
@@ -48,6 +50,7 @@ class Options(TypedDict, total=False):
     keep_regions: int | None
 
 
+@delays_fork
 @paused_collector()
 def transform(
     graph: Source, backend: Spec | Iterable[Spec] = "openvino", **options: Unpack[Options]
@@ -133,6 +136,7 @@ def _prepare(graph: Source, backends: Sequence[Backend], deny: list[str]) -> tup
     known = claimed | functions | {node.op for node in model.nodes.values()}
     denied = {resolve_op(op, known) for op in deny}
     model = lower_trt(model, {op for op in claimed if not is_denied(op, denied)})
+    model = with_contrib_types(model)
     return with_own_dequantizers(without_fp8_zero_points(model, Engines(model).fold)), denied
 
 

@@ -33,7 +33,12 @@ def run_report(summary: Mapping[str, Any], *, generated: bool) -> str:
         f"Ran once on {'generated' if generated else 'the given'} inputs, with "
         f"{count(summary['regions'], 'region')} offloaded, in {_ms(summary['seconds'])}"
     )
-    return "\n".join([first, *table(("Output", "Type", "Shape"), rows, "<<<")])
+    notes = [
+        printable(f"  Region {number} ran on the fallback: {region['reason']}")
+        for number, region in enumerate(summary["stats"]["regions"])
+        if region["fallback_runs"]
+    ]
+    return "\n".join([first, *notes[:_ROWS], *table(("Output", "Type", "Shape"), rows, "<<<")])
 
 
 def backends_report(backends: Sequence[Mapping[str, Any]]) -> str:
@@ -114,6 +119,9 @@ def verify_report(verdict: Verdict) -> str:
         lines.append(
             f"Not checked, since nothing was captured for them: {', '.join(verdict.unchecked)}"
         )
+    blamed = {fault.region for fault in verdict.faults}
+    idle = [check for check in verdict.regions if check.problem and check.region not in blamed]
+    lines += [f"  Region {check.region}: {check.problem}" for check in idle[:_ROWS]]
     for fault in verdict.faults[:_ROWS]:
         nodes = [f"{name} ({op})" for name, op in zip(fault.nodes, fault.ops, strict=True)]
         named = (
@@ -139,6 +147,10 @@ def verify_report(verdict: Verdict) -> str:
                 *lines,
                 f"OK: the same answers as onnxruntime, at a tolerance of {verdict.tolerance:g}",
             ]
+        )
+    if idle and not blamed:
+        return "\n".join(
+            [*lines, "FAILED: only the fallback ran. Give ordinary data with --inputs."]
         )
     passes = (
         "no tolerance would pass"
@@ -198,6 +210,7 @@ def bench_report(result: Benchmark) -> str:
     return "\n".join(
         [
             f"{result.speedup:.2f}x the speed of onnxruntime",
+            *_fallback_notes(result.regions),
             *table(("", "Median", "Quartiles", "Runs", "Start-up"), rows, "<>>>>"),
             "",
             *table(
@@ -205,3 +218,15 @@ def bench_report(result: Benchmark) -> str:
             ),
         ]
     )
+
+
+def _fallback_notes(regions: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A line for each region whose runs were not all its backend's."""
+    notes = []
+    for number, region in enumerate(regions):
+        if missed := region["fallback_runs"]:
+            what = f"made {missed:,} of its {missed + region['runs']:,} runs on the fallback"
+            if not region["runs"]:
+                what = f"never computed on {region['backend']}, so the fallback was timed"
+            notes.append(printable(f"  Region {number} {what}: {region['reason']}"))
+    return notes[:_ROWS]

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
-import networkx as nx
+import onnx_ir as ir
 
 from onnxifi_py.backend.contract import Backend
 from onnxifi_py.backend.patterns import without_parts
-from onnxifi_py.errors import OnnxifiError, complain, gist
+from onnxifi_py.errors import complain, gist
 from onnxifi_py.model.index import Graph, Node
+from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.partition.bisection import culprits
 from onnxifi_py.partition.claims import matches_in, pattern_ties, supported_ops
 from onnxifi_py.partition.cutter import Cutter, Group
@@ -22,6 +24,7 @@ from onnxifi_py.progress import announce
 from onnxifi_py.runtime.cache import Cache
 from onnxifi_py.runtime.control import control_flow
 from onnxifi_py.runtime.fallback import FallbackPiece, needed_steps
+from onnxifi_py.runtime.float16 import narrow_name, narrowing_step, wide_values
 from onnxifi_py.runtime.offloaded import OffloadedPiece
 from onnxifi_py.runtime.program import Program, Step
 from onnxifi_py.runtime.residence import Residence
@@ -38,12 +41,15 @@ class Builder:
         self._engines = engines
         self._model = engines.model
         self._strict = strict
+        self._wide: frozenset[str] = frozenset()
         self._by_graph: defaultdict[Graph, dict[Node, OffloadedPiece]] = defaultdict(dict)
 
     def build(self, regions: Sequence[tuple[Region, Backend]]) -> Program:
         moved: defaultdict[str, dict[Node, str]] = defaultdict(dict)
         graph = self._model.graph
         alone = len(regions) == 1 and len(regions[0][0].members) == len(graph.live)
+        if regions and not alone:
+            self._wide = wide_values(self._model, self._residence.on_device)
         for number, (region, backend) in enumerate(regions, 1):
             announce(f"Compiling region {number}/{len(regions)} for {region.backend}")
             pending = [region]
@@ -53,11 +59,7 @@ class Builder:
             if nodes:
                 complain(_summary(name, nodes), "the fallback runs that", strict=False)
         announce("Compiling the fallback")
-        try:
-            return self._program(graph, [], alone=not self.pieces)
-        except nx.NetworkXUnfeasible:
-            problem = "The model's offload nodes depend on each other in a cycle"
-            raise OnnxifiError(f"{problem}. Partition the model again.") from None
+        return self._program(graph, [], alone=not self.pieces)
 
     def _compile(
         self,
@@ -71,7 +73,13 @@ class Builder:
         try:
             subgraph = region.subgraph(fold)
             resident = self._residence.keep(subgraph.outputs, backend)
-            subgraph = replace(subgraph, alone=alone, resident=resident, threads=engines.threads)
+            subgraph = replace(
+                subgraph,
+                alone=alone,
+                resident=resident,
+                threads=engines.threads,
+                wide=self._wide_in(subgraph),
+            )
             piece = OffloadedPiece(region, backend, subgraph, engines, self._strict, self._cache)
         except Exception as error:
             reason = gist(error)
@@ -94,9 +102,12 @@ class Builder:
         moved[region.backend] |= at_fault
         cutter = Cutter(self._model, region.members)
         rest = set(region.members) - at_fault.keys()
-        ties = cutter.ties(backend, lambda _: None)
+        ties = cutter.ties(partial(_why_not_at_cut, backend), lambda _: None)
         groups, _ = cutter.regions(rest, ties + pattern_ties(matches, supported_ops(backend), rest))
         return [region.with_members(group) for group in groups]
+
+    def _wide_in(self, subgraph: Subgraph) -> frozenset[str]:
+        return self._wide.intersection((*subgraph.inputs, *subgraph.outputs))
 
     def _holds_region(self, node: Node) -> bool:
         return bool(node.bodies) and any(
@@ -119,8 +130,9 @@ class Builder:
                     piece.subgraph.outputs,
                     _label(piece.region.backend, group),
                 )
+            subgraph = self._engines.subgraph(group, outputs)
             subgraph = replace(
-                self._engines.subgraph(group, outputs), alone=alone, as_declared=alone
+                subgraph, alone=alone, as_declared=alone, wide=self._wide_in(subgraph)
             )
             if alone and {*subgraph.inputs, *outputs} == {*graph.inputs, *graph.outputs}:
                 ordered = [name for name in dict.fromkeys(graph.outputs) if name in outputs]
@@ -142,7 +154,10 @@ class Builder:
         wanted = dict.fromkeys((*graph.outputs, *(name for s in steps for name in s.inputs)))
         if constants := [name for name in wanted if name in model.constants]:
             steps.insert(0, step([], constants))
-        return Program(steps, [*graph.inputs, *outer], graph.outputs)
+        if wide := [name for name in dict.fromkeys(graph.outputs) if name in self._wide]:
+            steps.append(narrowing_step(wide))
+        results = [narrow_name(name) if name in wide else name for name in graph.outputs]
+        return Program(steps, [*graph.inputs, *outer], results)
 
     def _control_step(self, node: Node) -> Step:
         captured = (name for body in node.bodies.values() for name in body.captures)
@@ -158,6 +173,13 @@ class Builder:
             node.writes,
             _label(node.op, [node]),
         )
+
+
+def _why_not_at_cut(backend: Backend, value: ir.Value) -> str | None:
+    try:
+        return backend.why_not_at_cut(value)
+    except Exception as error:
+        return gist(error)
 
 
 def _label(place: str, group: Group) -> str:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -25,34 +27,52 @@ _SUFFIX, _DIGEST_BYTES = ".compiled", 16
 class Cache:
     """An entry is a backend's bytes and then their digest, in a file named for all that they depend on."""
 
-    def __init__(self, choice: CacheChoice) -> None:
+    def __init__(self, choice: CacheChoice, *, stores_all: bool = False) -> None:
+        self._stores_all = stores_all
         if choice is True:
             home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
             choice = os.environ.get("ONNXIFI_CACHE", os.path.join(home, "onnxifi"))
         self._folder = Path(choice).absolute() if choice else None
 
     def compile(self, backend: Backend, subgraph: Subgraph) -> Compiled:
-        fingerprint = backend.fingerprint() if self._folder else None
-        size = sum(weight.nbytes for weight in subgraph.weights.values()) if fingerprint else 0
-        if self._folder is None or fingerprint is None or size > MAX_BYTES / 4:
+        try:
+            path = self._path(backend, subgraph)
+        except Exception:
+            path = None
+        if path is None:
             return backend.compile(subgraph)
-        key = xxhash.xxh3_128(
-            repr(
-                (__version__, backend.name, backend.options, fingerprint, subgraph.threads)
-            ).encode()
-        )
-        key.update(subgraph.skeleton.SerializeToString(deterministic=True))
-        for weight in subgraph.weights.values():
-            key.update(weight.digest)
-        path = self._folder / f"{key.hexdigest()}{_SUFFIX}"
         with contextlib.suppress(Exception):
             return backend.restore(_read(path))
         started = time.perf_counter()
         compiled = backend.compile(subgraph)
-        if time.perf_counter() - started >= WORTH_STORING:
+        if self._stores_all or time.perf_counter() - started >= WORTH_STORING:
             with contextlib.suppress(Exception):
                 _write(path, backend.dump(compiled))
         return compiled
+
+    def _path(self, backend: Backend, subgraph: Subgraph) -> Path | None:
+        """Where the entry belongs, if the region can have one."""
+        if self._folder is None or (fingerprint := backend.fingerprint()) is None:
+            return None
+        if sum(weight.nbytes for weight in subgraph.weights.values()) > MAX_BYTES / 4:
+            return None
+        code = [_code_digest(cls.__module__) for cls in type(backend).__mro__]
+        settings = subgraph.threads, sorted(subgraph.resident), subgraph.alone
+        facts = __version__, code, backend.name, backend.options, fingerprint, settings
+        key = xxhash.xxh3_128(repr(facts).encode())
+        key.update(subgraph.digest)
+        return self._folder / f"{key.hexdigest()}{_SUFFIX}"
+
+
+@cache
+def _code_digest(module: str) -> bytes:
+    """Of a module's source, with that of its package. A fix often comes with no new version."""
+    found = sys.modules.get(module)
+    if not (file := getattr(found, "__file__", None)):
+        return b""
+    in_package = bool(getattr(found, "__package__", None))
+    files = sorted(Path(file).parent.rglob("*.py")) if in_package else [Path(file)]
+    return xxhash.xxh3_128_digest(b"".join(path.read_bytes() for path in files))
 
 
 def _digest(path: Path, data: bytes | memoryview) -> bytes:

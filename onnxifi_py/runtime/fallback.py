@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,8 @@ from onnxifi_py.partition.bisection import culprits
 from onnxifi_py.partition.cutter import Cutter
 from onnxifi_py.partition.engines import Engines, why_not_compiled
 from onnxifi_py.runtime.program import Program, Step
+
+_MOST_REFUSALS = 256
 
 
 def loosen(subgraph: Subgraph, inputs: Sequence[Any], *, keep_rank: bool = False) -> Subgraph:
@@ -36,24 +39,38 @@ class FallbackPiece:
         self._engines = engines
         typed = all(is_known(subgraph.source.types.get(n, UNKNOWN)) for n in subgraph.inputs)
         self._run = _compile(engines, subgraph) if typed and not lazy else None
-        self._loose: Compiled | None = None
+        self._is_loose = False
+        self._refusals: set[str] = (
+            set()
+        )  # errors, less their numbers, that proved the inputs' fault
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        if (run := self._run) is not None and run is not self._loose:
+        run, is_loose, refusal = self._run, self._is_loose, None
+        if run is not None:
             try:
                 return run(*inputs)
-            except Exception:  # an inferred shape may be wrong; the form without any decides
-                pass
-        if self._loose is None:
-            self._loose = _compile(self._engines, loosen(self.subgraph, inputs))
+            except Exception as error:
+                refusal = re.sub(r"\d+", "", str(error))
+                if is_loose or refusal in self._refusals:
+                    raise _as_input_error(error) from error
+        # An inferred shape may be wrong, so the form without any decides.
+        loose = _compile(self._engines, loosen(self.subgraph, inputs))
+        if run is None:
+            self._run, self._is_loose = loose, True
         try:
-            outputs = self._loose(*inputs)
-        except OnnxifiError:
-            raise
+            outputs = loose(*inputs)
         except Exception as error:
-            raise InputError(f"The model cannot run on these inputs: {gist(error)}") from error
-        self._run = self._loose
+            if refusal == re.sub(r"\d+", "", str(error)) and len(self._refusals) < _MOST_REFUSALS:
+                self._refusals.add(refusal)
+            raise _as_input_error(error) from error
+        self._run, self._is_loose = loose, True
         return outputs
+
+
+def _as_input_error(error: Exception) -> OnnxifiError:
+    if isinstance(error, OnnxifiError):
+        return type(error)(*error.args)
+    return InputError(f"The model cannot run on these inputs: {gist(error)}")
 
 
 class Simulator(Backend):
@@ -61,6 +78,7 @@ class Simulator(Backend):
 
     reentrant = True
     shapes = "open"
+    widens_float16 = True
 
     def __init__(self, engines: Engines) -> None:
         self._engines = engines
@@ -95,8 +113,12 @@ def _compile_in_parts(engines: Engines, whole: Subgraph, nodes: list[Node]) -> C
     cutter = Cutter(engines.model, nodes)
     groups, _ = cutter.regions(set(nodes) - lacking.keys())
 
+    wide = whole.wide.intersection((*whole.inputs, *whole.outputs))
+
     def step(group: Sequence[Node], outputs: Sequence[str]) -> Step:
-        part = replace(engines.subgraph(group, outputs), types=whole.types)
+        part = replace(
+            engines.subgraph(group, outputs), types=whole.types, wide=wide, standby=whole.standby
+        )
         return Step(FallbackPiece(engines, part), part.inputs, part.outputs)
 
     constants = [name for name in whole.outputs if name in engines.model.constants]

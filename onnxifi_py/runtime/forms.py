@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnxifi_py.backend.contract import Compiled
+from onnxifi_py.errors import DeclinedError
 from onnxifi_py.model.subgraph import Subgraph
+from onnxifi_py.runtime.history import Signature
 
-Signature = tuple[tuple[int, ...], ...]  # the shape of each input
 SIGHTINGS = 8  # of a shape before it gets its own form
 MOST_FORMS = 4
 _MOST_FORMS_IF_NEEDED = 8
@@ -44,7 +45,18 @@ class Forms:
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         signature = tuple([value.shape for value in inputs])
-        return (self._fixed.get(signature) or self._choose(signature))(*inputs)
+        form = self._fixed.get(signature) or self._choose(signature)
+        try:
+            return form(*inputs)
+        except Exception as error:
+            if form is self._open and signature not in self._fixed:
+                self.seen.pop(signature, None)  # bad shapes must not use up the forms
+            if self._open in (None, form) or isinstance(error, DeclinedError):
+                raise
+        assert self._open is not None
+        outputs = self._open(*inputs)
+        self._fixed[signature] = self._open  # only the fixed form was at fault
+        return outputs
 
     def _choose(self, signature: Signature) -> Compiled:
         if self._open is None:

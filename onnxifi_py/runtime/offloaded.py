@@ -4,58 +4,27 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from onnxifi_py.backend.contract import Backend, Compiled
-from onnxifi_py.backend.tensor import DeviceTensor, on_host
-from onnxifi_py.errors import DeclinedError, complain, gist
+from onnxifi_py.backend.tensor import on_host
+from onnxifi_py.errors import DeclinedError, InputError, complain, gist
 from onnxifi_py.model.subgraph import Subgraph
-from onnxifi_py.model.types import UNKNOWN, dims, fits, numpy_type, shape_text
+from onnxifi_py.model.types import dims, shape_text
 from onnxifi_py.partition.engines import Engines
 from onnxifi_py.partition.region import Region
 from onnxifi_py.runtime.cache import Cache
 from onnxifi_py.runtime.fallback import FallbackPiece, loosen
 from onnxifi_py.runtime.forms import Forms
-
-
-def compile_guarded(backend: Backend, subgraph: Subgraph, cache: Cache | None = None) -> Compiled:
-    """Compile, shielding everything else from a backend that shares or changes arrays."""
-    if backend.shapes == "fixed" and subgraph.has_open_shapes:
-        return Forms(partial(compile_guarded, backend, cache=cache), subgraph, True, None)
-    run = cache.compile(backend, subgraph) if cache else backend.compile(subgraph)
-    if not callable(run):
-        raise TypeError(f"compile() returned {type(run).__name__}, not a function")
-    return guarded(backend, run)
-
-
-def guarded(backend: Backend, run: Compiled) -> Compiled:
-    if backend.reentrant:
-        return run
-    # One lock for the backend, since its regions may share buffers.
-    turn = vars(backend).setdefault("_onnxifi_turn", threading.RLock())
-
-    def in_turn(*inputs: Any) -> Sequence[Any]:
-        with turn:
-            outputs = run(*map(_own, inputs))
-            return [*map(_own, outputs)] if isinstance(outputs, list | tuple) else outputs
-
-    return in_turn
-
-
-def _own(value: Any) -> Any:
-    return (
-        np.array(value, order="C")
-        if isinstance(value, np.ndarray | np.generic)
-        else deepcopy(value)
-    )
+from onnxifi_py.runtime.guard import compile_guarded, mismatch
+from onnxifi_py.runtime.history import ShapeHistory, Signature, signature_of
 
 
 class OffloadedPiece:
+    """`runs` are those that the backend computed, and `fallback_runs` the others that were answered."""
+
     def __init__(
         self,
         region: Region,
@@ -67,21 +36,29 @@ class OffloadedPiece:
     ) -> None:
         self.region = region
         self.subgraph = subgraph
-        self.offloaded = True
         self.backend = backend
-        self._strict = strict
+        self.offloaded = True
+        self.runs = self.fallback_runs = 0
+        self.reason: str | None = None  # for the latest run on the fallback
+        self._engines, self._strict = engines, strict
         compile_ = partial(compile_guarded, backend, cache=cache)
         refits = backend.shapes == "either" and subgraph.has_open_shapes
         self.forms = Forms(compile_, subgraph, False, region.shapes) if refits else None
-        self._run = self.forms or compile_(subgraph)
-        self._fallback = FallbackPiece(engines, replace(subgraph, opset=None), lazy=True)
+        self._run: Compiled | None = self.forms or compile_(subgraph)
+        self._fallback = self._on_the_fallback(standby=True)
         self._lock = threading.Lock()
         self._checked: object = None  # the types and shapes of the last call that passed
+        self._history = ShapeHistory()
+        self._met_bad_inputs = False
+
+    def _on_the_fallback(self, *, standby: bool) -> FallbackPiece:
+        subgraph = replace(self.subgraph, opset=None, standby=standby)
+        return FallbackPiece(self._engines, subgraph, lazy=True)
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         run = self._run
-        if run is self._fallback:
-            return run(*map(on_host, inputs))
+        if run is None or ((self._met_bad_inputs or self._history.failed) and self._skips(inputs)):
+            return self._fall_back(inputs, self.reason)
         try:
             outputs = run(*inputs)
             try:
@@ -92,57 +69,83 @@ class OffloadedPiece:
                 if problem := mismatch(self.subgraph, inputs, outputs):
                     raise ValueError(f"it returned {problem}")
                 self._checked = seen
-        except DeclinedError:
-            return self._fallback(*map(on_host, inputs))
+                self._history.record(signature_of(inputs), passed=True)
+        except DeclinedError as declined:
+            return self._fall_back(inputs, gist(declined))
         except Exception as error:
-            return self._recover(run, [*map(on_host, inputs)], error)
+            outputs = self._fall_back(inputs, gist(error))  # raises if the inputs are at fault
+            with self._lock:
+                if self._run is run:
+                    self._blame([*map(on_host, inputs)], outputs, error)
+            return outputs
+        self.runs += 1
         return outputs
 
-    def _recover(self, run: Compiled, inputs: Sequence[Any], error: Exception) -> Sequence[Any]:
-        outputs = self._fallback(*inputs)  # raises if the fault lies in the user's inputs
-        with self._lock:
-            if self._run is not run:
-                return outputs
-            if mismatch(self.subgraph, inputs, outputs) and not self.subgraph.types:
-                # The shapes that we inferred were wrong, which is not the backend's fault.
-                self.subgraph = loosen(self.subgraph, inputs, keep_rank=True)
-                try:
-                    self._run = compile_guarded(self.backend, self.subgraph)
-                    return outputs
-                except Exception as again:
-                    error = again
-            first = self.region.members[0].name
-            problem = (
-                f"Backend {self.region.backend!r} failed in the region that starts at {first!r}"
-            )
+    def _skips(self, inputs: Sequence[Any]) -> bool:
+        """Whether the backend has failed on these shapes. Raises if they are bad.
+
+        Bad shapes can cost an engine a new compile. So once a caller has sent some, the fallback
+        is the first to see any that are unfamiliar.
+        """
+        signature = signature_of(inputs)
+        if signature in self._history.failed:
+            return True
+        if self._met_bad_inputs and not self._history.is_familiar(signature):
+            self._fallback(*map(on_host, inputs))
+        return False
+
+    def _fall_back(self, inputs: Sequence[Any], reason: str | None) -> Sequence[Any]:
+        try:
+            outputs = self._fallback(*map(on_host, inputs))
+        except InputError:
+            self._met_bad_inputs = True
+            raise
+        self.fallback_runs += 1
+        self.reason = reason
+        return outputs
+
+    def _blame(self, inputs: Sequence[Any], outputs: Sequence[Any], error: Exception) -> None:
+        """The backend failed where the fallback did not. Decide what it gets from now on."""
+        if mismatch(self.subgraph, inputs, outputs) and not self.subgraph.types:
+            # The shapes that we inferred were wrong, which is not the backend's fault.
+            self.subgraph = loosen(self.subgraph, inputs, keep_rank=True)
+            try:
+                self._run = compile_guarded(self.backend, self.subgraph)
+                return
+            except Exception as again:
+                error = again
+        first, signature = self.region.members[0].name, signature_of(inputs)
+        problem = f"Backend {self.region.backend!r} failed in the region that starts at {first!r}"
+        if self._is_unusual(signature):
+            if not self._history.failed:
+                shapes = ", ".join(map(shape_text, signature))
+                problem = f"{problem}, on inputs of {shapes}: {gist(error)}"
+                complain(problem, "such shapes run on the fallback", strict=self._strict)
+            self._history.record(signature, passed=False)
+        else:
             complain(f"{problem}: {gist(error)}", "it runs on the fallback", strict=self._strict)
-            self._run, self.offloaded = self._fallback, False
-        return outputs
+            self._fallback = self._on_the_fallback(standby=False)
+            self._run, self.forms, self.offloaded = None, None, False
 
+    def _is_unusual(self, signature: Signature) -> bool:
+        """Whether the shapes may be to blame: the backend has passed only on others, or before any
+        pass, an open size is 0, or is 1 past the batch axis."""
+        if self._history.passed:
+            return signature not in self._history.passed
+        declared = (dims(self.subgraph.port_type(name)) or () for name in self.subgraph.inputs)
+        return any(
+            size <= min(axis, 1) and not isinstance(dim, int)
+            for shape, dimensions in zip(signature, declared, strict=True)
+            for axis, (size, dim) in enumerate(zip(shape, dimensions, strict=False))
+        )
 
-def mismatch(subgraph: Subgraph, inputs: Sequence[Any], outputs: Any) -> str | None:
-    """How these values differ from what the subgraph declares, if they do."""
-    if not isinstance(outputs, list | tuple):
-        return f"{type(outputs).__name__}, not a list of arrays"
-    if len(outputs) != len(subgraph.outputs):
-        return f"{len(outputs)} outputs, not {len(subgraph.outputs)}"
-    sizes: dict[object, set[int]] = {}
-    names = (*subgraph.inputs, *subgraph.outputs)
-    for index, (name, value) in enumerate(zip(names, (*inputs, *outputs), strict=True)):
-        type_ = subgraph.types.get(name, subgraph.source.types.get(name, UNKNOWN))
-        dtype, shape = numpy_type(type_), dims(type_)
-        if dtype is None:
-            continue
-        may_stay = index < len(inputs) or name in subgraph.resident
-        if not isinstance(value, (np.ndarray, DeviceTensor) if may_stay else np.ndarray):
-            return f"{type(value).__name__} for {name!r}, not an array"
-        if value.dtype != dtype and not (dtype.kind == "O" and value.dtype.kind in "US"):
-            return f"{value.dtype} for {name!r}, not {dtype}"
-        wrong = not fits(value.shape, shape)
-        for dim, size in zip(shape or (), value.shape, strict=False):
-            if isinstance(dim, str) and index < len(inputs):
-                sizes.setdefault(dim, set()).add(size)
-            wrong = wrong or size not in sizes.get(dim, {size})
-        if wrong:
-            return f"shape {shape_text(value.shape)} for {name!r}, not {shape_text(shape)}"
-    return None
+    def stats(self) -> dict[str, Any]:
+        return {
+            "backend": self.region.backend,
+            "first_node": self.region.members[0].name,
+            "nodes": len(self.region.nodes),
+            "offloaded": self.offloaded,
+            "runs": self.runs,
+            "fallback_runs": self.fallback_runs,
+            "reason": self.reason,
+        }

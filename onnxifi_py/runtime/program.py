@@ -20,7 +20,7 @@ class Program:
     """Runs steps in order, and lets go of each value after its last use. Safe across threads."""
 
     def __init__(self, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]):
-        self.steps = steps
+        self.steps, self.outputs = steps, outputs
         names = [*inputs, *(name for step in steps for name in step.outputs)]
         slot = {name: index for index, name in enumerate(names)}
         self._blank = [None] * (len(names) - len(inputs))

@@ -21,8 +21,10 @@ class Residence:
     ) -> None:
         self._graph, self._wanted = model.graph, wanted
         self._readers: dict[str, list[Backend]] = {}
+        self._given: set[str] = set()
         for region, backend in regions:
             if backend.memory and region.members[0].graph is model.graph:
+                self._given.update(region.outputs)
                 for name in region.inputs:
                     self._readers.setdefault(name, []).append(backend)
         self._homes = {name: found[0].memory for name, found in self._readers.items()}
@@ -31,6 +33,11 @@ class Residence:
     def adopters(self) -> dict[str, Callable[[Any], DeviceTensor]]:
         """For each input that a device reads, what takes the caller's tensor."""
         return {n: self._readers[n][0].adopt for n in self._graph.inputs if n in self._readers}
+
+    @property
+    def on_device(self) -> set[str]:
+        """The values that stay on a device if a region there gives them."""
+        return {*self._wanted, *(name for name in self._readers if name in self._given)}
 
     def keep(self, outputs: Sequence[str], backend: Backend) -> frozenset[str]:
         """Those of a region's outputs that stay on its device."""

@@ -13,6 +13,7 @@ from onnxifi_py.backend.contract import Backend
 from onnxifi_py.backend.discovery import FALLBACK, Spec, from_file, load_backends
 from onnxifi_py.collector import paused_collector
 from onnxifi_py.errors import OnnxifiError, complain, suggest
+from onnxifi_py.forking import delays_fork
 from onnxifi_py.model.index import Model
 from onnxifi_py.model.inference import port
 from onnxifi_py.model.read import Source, read
@@ -66,6 +67,7 @@ class Session:
         device_outputs: Outputs, by name or pattern, to return on the device that computes them.
     """
 
+    @delays_fork
     @paused_collector()
     def __init__(
         self,
@@ -77,10 +79,10 @@ class Session:
         backends: Spec | Iterable[Spec] = (),
         strict: bool = False,
         custom_ops: Iterable[str | os.PathLike[str]] = (),
-        cache: CacheChoice = True,
+        cache: CacheChoice | Cache = True,
         device_outputs: str | Iterable[str] = (),
     ) -> None:
-        source, regions = load(model, lowers_trt=not (custom_ops or sess_options))
+        source, regions = load(model, has_custom_ops=bool(custom_ops or sess_options))
         strict = strict or (isinstance(model, Partition) and model.strict)
         self.source = source
         if providers and provider_options:
@@ -97,7 +99,9 @@ class Session:
             name for each in patterns for name in required(each, source.graph.outputs, "output")
         }
         residence = Residence(source, assigned, wanted)
-        builder = Builder(engines, strict, Cache(cache), residence)
+        builder = Builder(
+            engines, strict, cache if isinstance(cache, Cache) else Cache(cache), residence
+        )
         self.program = builder.build(assigned)
         self._run = residence.returning(self.program)
         self.pieces = builder.pieces
@@ -109,6 +113,11 @@ class Session:
         """What is really offloaded now, after any failure."""
         return [piece.region for piece in self.pieces if piece.offloaded]
 
+    def stats(self) -> dict[str, Any]:
+        """For each region: its `backend`, the `runs` that this computed, and its `fallback_runs`."""
+        return {"regions": [piece.stats() for piece in self.pieces]}
+
+    @delays_fork
     def run(
         self,
         output_names: Sequence[str] | None,
@@ -161,7 +170,7 @@ class Session:
         )
 
 
-def load(model: Partition | Source | Model | Cut, *, lowers_trt: bool = True) -> Cut:
+def load(model: Partition | Source | Model | Cut, *, has_custom_ops: bool = False) -> Cut:
     """The flat model and its regions, if it has any."""
     if isinstance(model, Partition):
         return Cut(model.source, model.regions)
@@ -170,7 +179,8 @@ def load(model: Partition | Source | Model | Cut, *, lowers_trt: bool = True) ->
     if isinstance(model, Cut):
         return model
     source, offloaded = read(model)
-    source = lower_trt(source) if lowers_trt and not offloaded else source
+    if not offloaded:
+        source = lower_trt(source, allow_unknown=has_custom_ops)
     return Cut(source, unwrap(source, offloaded))
 
 

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from onnxifi_backends.onnxifi import abi
-from onnxifi_py import OnnxifiError
+from onnxifi_py import DeclinedError, OnnxifiError
 
 T = TypeVar("T")
 Arrays = Mapping[str, np.ndarray]
@@ -46,10 +46,15 @@ class _Owner:
         if threading.current_thread() is self._thread:  # the collector may run anywhere
             return job()
         if not self._thread.is_alive():
-            raise RuntimeError("the library was loaded before this process was forked")
+            raise DeclinedError("the library was loaded before this process was forked")
         future: Future[T] = Future()
         self._jobs.put((job, future))
         return future.result()
+
+    def finish(self, job: Callable[[], object]) -> None:
+        """Release something, except in a forked child, where it is the parent's."""
+        if self._thread.is_alive():
+            self(job)
 
     def stop(self) -> None:
         self._jobs.put(None)
@@ -62,7 +67,7 @@ class Device:
         self._library, self._own = abi.load(path), _Owner()
         self._handles = contextlib.ExitStack()
         self._handles.callback(self._own.stop)
-        weakref.finalize(self, self._own, self._handles.close)
+        weakref.finalize(self, self._own.finish, self._handles.close)
         self._own(partial(self._open, path, index))
 
     def _open(self, path: str, index: int) -> None:
@@ -103,30 +108,33 @@ class Device:
 
     def graph(self, model: bytes, weights: Arrays) -> Callable[[Arrays, Arrays], None]:
         """A function that runs the model on some arrays and fills others."""
-        library, handle = self._library, c_void_p()
-        self._own(
-            lambda: library.onnxInitGraph(
-                self._backend, None, len(model), model, *abi.descriptors(weights), byref(handle)
-            )
-        )
+        handle = c_void_p()
+        # A library may keep the pointers that it is given: those to the inputs and outputs until
+        # they are set again, and the others until the graph is released.
+        lent: dict[str, Any] = {"model": model, "weights": (weights, abi.descriptors(weights))}
+        arguments = self._backend, None, len(model), model, *lent["weights"][1], byref(handle)
+        self._own(partial(self._library.onnxInitGraph, *arguments))
 
         def run(inputs: Arrays, outputs: Arrays) -> None:
-            self._own(partial(self._run, handle, inputs, outputs))
+            self._own(partial(self._run, handle, inputs, outputs, lent))
 
-        weakref.finalize(run, self._release, handle)  # which keeps the backend until then
+        weakref.finalize(run, self._release, handle, lent)  # which keeps the backend until then
         return run
 
-    def _release(self, graph: c_void_p) -> None:
-        self._own(partial(self._library.onnxReleaseGraph, graph))
+    def _release(self, graph: c_void_p, lent: dict[str, Any]) -> None:
+        self._own.finish(partial(self._library.onnxReleaseGraph, graph))
 
-    def _run(self, graph: c_void_p, inputs: Arrays, outputs: Arrays) -> None:
+    def _run(self, graph: c_void_p, inputs: Arrays, outputs: Arrays, lent: dict[str, Any]) -> None:
         library, ready = self._library, c_void_p()
-        library.onnxSetGraphIO(graph, *abi.descriptors(inputs), *abi.descriptors(outputs))
+        ports = *abi.descriptors(inputs), *abi.descriptors(outputs)
+        lent["offered"] = inputs, outputs, ports
+        library.onnxSetGraphIO(graph, *ports)
+        lent["ports"] = lent.pop("offered")
         with contextlib.ExitStack() as events:
             library.onnxInitEvent(self._backend, byref(ready))
             events.callback(library.onnxReleaseEvent, ready)
+            library.onnxSignalEvent(ready)  # first, since a synchronous library waits for it
             before, after = abi.MemoryFence(abi.FENCE_TAG, 0, ready), abi.MemoryFence(abi.FENCE_TAG)
             library.onnxRunGraph(graph, byref(before), byref(after))
             events.callback(library.onnxReleaseEvent, after.event)
-            library.onnxSignalEvent(ready)
             library.onnxWaitEvent(after.event)

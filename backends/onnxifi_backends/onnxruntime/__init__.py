@@ -20,7 +20,9 @@ import onnxruntime as ort  # after onnxifi_py, which switches its telemetry off
 
 from onnxifi_backends.onnxruntime.provider import PLAIN_OPTIONS, Provider
 from onnxifi_backends.onnxruntime.runner import Runner
-from onnxifi_backends.onnxruntime.versions import FATAL, make_oldest
+from onnxifi_backends.onnxruntime.saturation import EXACT_PRODUCTS, make_unsigned, saturates
+from onnxifi_backends.onnxruntime.stock import CPU, new_options, new_session
+from onnxifi_backends.onnxruntime.versions import make_oldest
 
 _TINY = 1 << 14  # elements; a piece whose tensors are all smaller gains nothing from threads
 
@@ -51,6 +53,7 @@ class OnnxRuntime(Backend):
             raise OnnxifiError(
                 "sess_options must be a SessionOptions, with any custom ops registered in it."
             )
+        self.widens_float16 = self._provider is None
         self._given_options = sess_options
         self._providers = providers.split(",") if isinstance(providers, str) else providers
         single = isinstance(custom_ops, str | os.PathLike)
@@ -84,6 +87,15 @@ class OnnxRuntime(Backend):
     def describe(self) -> Mapping[str, str]:
         return {"version": ort.__version__, "providers": ", ".join(ort.get_available_providers())}
 
+    @staticmethod
+    def session_options(threads: int) -> Any:
+        return new_options(threads)
+
+    @staticmethod
+    def unoptimised(model: onnx.ModelProto) -> Any:
+        """A stock session that runs each node as it is written: an oracle, and a source of types."""
+        return new_session(model, new_options(1, optimise=False))
+
     def _session(self, subgraph: Subgraph, *, optimise: bool = True) -> tuple[Any, object]:
         """A session, and the memory that must outlive it."""
         if reason := why_onnxruntime_rounds_wrongly(subgraph):
@@ -97,6 +109,13 @@ class OnnxRuntime(Backend):
         restore_old_infinity_rule(model, subgraph)
         make_oldest(model)
         options: Any = self._given_options if shared else self._options(subgraph, optimise)
+        exact = _set_by_default(options, EXACT_PRODUCTS, "1") == "1"
+        on_cpu = not self._provider and self._providers in (None, [], CPU)
+        if exact and on_cpu and onnx.TensorProto.INT8 in subgraph.element_types and saturates():
+            make_unsigned(model.graph, subgraph)
+        if self._provider or not on_cpu or (shared and options.has_providers()):
+            # TensorRT and others key their caches by names alone, so two fine-tunes would share one.
+            model.graph.name = f"piece_{subgraph.digest.hex()}"
         if not subgraph.alone:
             # Threads that go on spinning after a run would starve the next piece's engine.
             _set_by_default(options, "session.force_spinning_stop", "1")
@@ -119,24 +138,21 @@ class OnnxRuntime(Backend):
             options.add_external_initializers_from_files_in_memory(
                 list(files), buffers, [buffer.nbytes for buffer in buffers]
             )
-        providers = self._providers or ["CPUExecutionProvider"]
-        session = ort.InferenceSession(
-            model.SerializeToString(),
-            options,
-            self._provider.choose(options) if self._provider else providers,
-            enable_fallback=False,
-            disabled_optimizers=disabled,
-        )
-        return session, files
+        providers: object
+        if self._provider:
+            providers = self._provider.choose(options)
+        else:
+            providers = self._providers or (None if options.has_providers() else CPU)
+        return new_session(model, options, providers, disabled_optimizers=disabled), files
 
     def _options(self, subgraph: Subgraph, optimise: bool) -> Any:
-        options = ort.SessionOptions()
-        options.log_severity_level = FATAL
+        options = new_options(optimise=optimise and not subgraph.standby)
         options.add_session_config_entry(
             "session.use_external_initializer_file_buffers_directly", "1"
         )
-        if not optimise:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if subgraph.standby:
+            options.enable_cpu_mem_arena = False
+            options.add_session_config_entry("session.disable_prepacking", "1")
         if subgraph.element_types & fp8.TYPES.keys():  # lets it dequantise weights once
             options.add_session_config_entry("session.disable_quant_qdq", "1")
         if not subgraph.alone and _is_tiny(subgraph):
@@ -151,11 +167,13 @@ class OnnxRuntime(Backend):
         return options
 
 
-def _set_by_default(options: Any, key: str, value: str) -> None:
+def _set_by_default(options: Any, key: str, value: str) -> str:
+    """Returns the value that then holds."""
     try:
-        options.get_session_config_entry(key)
+        return str(options.get_session_config_entry(key))
     except RuntimeError:
         options.add_session_config_entry(key, value)
+        return value
 
 
 def _is_tiny(subgraph: Subgraph) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
-from onnxifi_backends.onnxruntime.versions import FATAL
+from onnxifi_backends.onnxruntime.stock import new_options, new_session
 from onnxifi_py import OnnxifiError, Subgraph, suggest
 
 _SUFFIX = "ExecutionProvider"
@@ -25,6 +25,11 @@ _DEFAULTS = {
     "CUDAExecutionProvider": {"use_tf32": "0"},  # or float32 products would keep 10 bits
     "CoreMLExecutionProvider": {"ModelFormat": "MLProgram"},
 }
+_TENSORRT_SWITCHES = (
+    *("_enable", "_fallback", "_subgraphs", "_log", "_compatible", "_model"),
+    *("_native_calibration_table", "_engine_build", "_timing_cache"),
+)
+_IN_WORDS = {"0": "False", "1": "True"}
 _OPTIMISES_ITSELF = ("OpenVINOExecutionProvider",)
 # These leave shape arithmetic to the host on purpose, inside a region.
 _OWN_KERNELS = tuple(f"{name}{_SUFFIX}" for name in ("CUDA", "ROCM", "Dml", "WebGpu", "CANN"))
@@ -54,6 +59,11 @@ class Provider:
                 f"{', '.join(sorted(here))}. Install a build that has it, or give a plugin's library=PATH."
             )
         self.name = name
+        if name == f"Tensorrt{_SUFFIX}":  # whose switches take only words
+            switches = (key for key in self._options if key.endswith(_TENSORRT_SWITCHES))
+            self._options |= {
+                k: _IN_WORDS.get(self._options[k], self._options[k]) for k in switches
+            }
         self._devices = [device for device in devices if device.ep_name == name][:1]
         self.saved = {"provider": name} | {
             k: v for k, v in self._options.items() if k in PLAIN_OPTIONS
@@ -65,10 +75,8 @@ class Provider:
         text = (
             '<ir_version: 8, opset_import: ["": 13]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
         )
-        options = ort.SessionOptions()
-        options.log_severity_level = FATAL
-        model = onnx.parser.parse_model(text).SerializeToString()
-        session = ort.InferenceSession(model, options, self.choose(options), enable_fallback=False)
+        options = new_options()
+        session = new_session(onnx.parser.parse_model(text), options, self.choose(options))
         if self.name not in session.get_providers():
             raise OnnxifiError(
                 f"{self.name} did not start. Check its options, drivers and libraries."

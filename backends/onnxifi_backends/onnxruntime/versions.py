@@ -6,9 +6,8 @@ from functools import cache
 
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 
-FATAL = 4  # the log level; every error also comes as an exception
+from onnxifi_backends.onnxruntime.stock import new_options, new_session
 
 
 @cache
@@ -20,12 +19,8 @@ def _newest() -> tuple[int, int]:
         model = onnx.parser.parse_model(
             header + "g (float x) => (float y) { y = Not(x) }".replace("float", "bool")
         )
-        options = ort.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = FATAL, 1
         try:
-            ort.InferenceSession(
-                model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
-            )
+            new_session(model, new_options(1))
         except Exception:
             return False
         return True

@@ -79,6 +79,7 @@ class OpenVino(Backend):
         self._config: dict[str, object] = {"INFERENCE_PRECISION_HINT": self.precision}
         if self.device.startswith("NPU"):
             self.shapes = "fixed"
+        self.widens_float16 = self.device == "CPU" and self.precision != "f16"
         if self.device == "CPU":
             # By default it rounds activations and attention caches to 8 bits where it can.
             self._config |= {
@@ -136,9 +137,7 @@ class OpenVino(Backend):
             _core().get_property(self.device, key)
             for key in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")
         ]
-        return repr(
-            (ov.get_version(), device, self._config, os.cpu_count(), Ports._fields, "receipt")
-        )
+        return repr((ov.get_version(), device, self._config, os.cpu_count()))
 
     def dump(self, compiled: Compiled) -> bytes:
         assert isinstance(compiled, Renewing)

@@ -37,7 +37,7 @@ def sharpen_softplus(model: Any) -> None:
 
 def add_receipt(model: Any) -> None:
     """Add an output of 1. The engine copies a constant to the caller only when all else is done."""
-    model.add_results([ops.result(ops.constant(np.float32([1])))])
+    model.add_results([ops.result(ops.constant(np.ones(1, np.float32)))])
 
 
 def add_guard(model: Any) -> bool:

@@ -79,7 +79,7 @@ class Runner:
         return request, receipt
 
     def __call__(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        if not all([array.size for array in inputs]):
+        if not all(array.size for array in inputs):
             raise DeclinedError("an empty tensor can crash it")
         try:
             request, receipt = self._idle.pop()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -16,6 +17,7 @@ from onnxifi_py import (
     OnnxifiError,
     OnnxifiWarning,
     Subgraph,
+    in_forked_child,
     suggest,
 )
 
@@ -33,6 +35,10 @@ from onnxifi_backends.torch.transfer import upload, wrapped
 _NARROW = {"f32": None, "tf32": None, "f16": torch.float16, "bf16": torch.bfloat16}
 _T = ir.DataType
 _SWITCH = {"true": True, "1": True, "false": False, "0": False}
+
+
+# OpenMP would wait for the parent's threads.
+in_forked_child(partial(torch.set_num_threads, 1))
 
 
 class Torch(Backend):
@@ -114,11 +120,15 @@ class Torch(Backend):
 
 def _found(written: str) -> torch.device:
     """The device, by default the best that is here."""
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.mps.is_available()), "cpu": 1}
+    # Devices are counted even where the driver is too old for CUDA to start.
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    counts = {"cuda": gpus, "mps": int(torch.mps.is_available()), "cpu": 1}
     here = [f"{kind}:{index}" for kind, count in counts.items() for index in range(count)]
     name = written if ":" in written else f"{written}:0" if written else here[0]
     if name not in here:
         build = " This build of PyTorch has no CUDA." * ("cuda" in name and not torch.version.cuda)
+        if "cuda" in name and torch.cuda.device_count() > gpus:
+            build = " CUDA cannot start. The driver may be too old for this build of PyTorch."
         raise OnnxifiError(
             f"PyTorch has no device {written!r} here, only {', '.join(here)}.{build}"
         )

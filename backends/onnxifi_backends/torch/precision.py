@@ -9,17 +9,19 @@ from typing import Any
 
 import torch
 
+# cuDNN's own switch starts in a state that cannot be set again, in which it follows the one above it.
 _KNOBS = {
-    "cuda": (torch.backends.cuda.matmul, torch.backends.cudnn.conv),
-    "cpu": (torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv),
+    "cuda": (torch.backends.cudnn, torch.backends.cuda.matmul, torch.backends.cudnn.conv),
+    "cpu": (None, torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv),
+    "mps": (None,),
 }
 
 
 class _Settings:
     """Runs that want the same mode overlap. The last one out restores what the first one found."""
 
-    def __init__(self, knobs: tuple[Any, ...]) -> None:
-        self._knobs = knobs
+    def __init__(self, parent: Any, *knobs: Any) -> None:
+        self._parent, self._knobs = parent, knobs
         self._idle = threading.Condition()
         self._mode, self._users = "", 0
         self._found: list[tuple[Any, str]] = []
@@ -28,24 +30,33 @@ class _Settings:
         with self._idle:
             self._idle.wait_for(lambda: not self._users or self._mode == mode)
             if not self._users:
-                found = ((knob, knob.fp32_precision) for knob in self._knobs)
-                self._found = [(k, old) for k, old in found if old.replace("none", "ieee") != mode]
-                for knob, _ in self._found:
-                    knob.fp32_precision = mode
+                self._found = []
+                if self._parent and not all(_is_at(knob, mode) for knob in self._knobs):
+                    self._set(self._parent, mode)
+                for knob in (knob for knob in self._knobs if not _is_at(knob, mode)):
+                    self._set(knob, mode)
             self._mode, self._users = mode, self._users + 1
+
+    def _set(self, knob: Any, mode: str) -> None:
+        self._found.append((knob, knob.fp32_precision))
+        knob.fp32_precision = mode
 
     def leave(self) -> None:
         with self._idle:
             self._users -= 1
             if not self._users:
-                for knob, old in self._found:
+                for knob, old in reversed(self._found):
                     knob.fp32_precision = "none"  # which follows the user's general setting
                     if knob.fp32_precision != old:
                         knob.fp32_precision = old
                 self._idle.notify_all()
 
 
-_SETTINGS = {kind: _Settings(_KNOBS.get(kind, ())) for kind in ("cuda", "cpu", "mps")}
+def _is_at(knob: Any, mode: str) -> bool:
+    return bool(knob.fp32_precision.replace("none", "ieee") == mode)
+
+
+_SETTINGS = {kind: _Settings(*knobs) for kind, knobs in _KNOBS.items()}
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,6 +11,20 @@ from torch import Tensor
 
 _SPARE = 0.25  # of the device's memory, below which no more graphs are made
 _capturing = threading.Lock()  # a process can capture only one at a time
+_POOL = 32  # streams that PyTorch hands out in turn, for each device
+_owners: weakref.WeakValueDictionary[int, Replay] = weakref.WeakValueDictionary()  # by stream
+
+
+def own_stream(owner: Replay) -> torch.cuda.Stream:
+    """A stream that no other graph was captured on.
+
+    Destroying a graph frees its stream's cuBLAS workspace, which another there would still use.
+    """
+    for _ in range(_POOL):
+        stream = torch.cuda.Stream()
+        if _owners.setdefault(stream.cuda_stream, owner) is owner:
+            return stream
+    raise RuntimeError("every stream has a CUDA graph")
 
 
 def has_room(device: torch.device) -> bool:
@@ -31,7 +46,7 @@ class Replay:
         self._graph, self._done = torch.cuda.CUDAGraph(), torch.cuda.Event()
         self._turn = threading.Lock()
         with _capturing, torch.cuda.device(device):
-            side = torch.cuda.Stream()
+            side = own_stream(self)
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 program(*self._inputs)  # libraries allocate their workspaces for each stream

@@ -14,13 +14,20 @@ from onnxifi_py.backend.contract import Backend, Compiled
 from onnxifi_py.errors import DeclinedError, gist
 from onnxifi_py.measure.error import error
 from onnxifi_py.measure.kit.cases import Case, Results, altered, on_the_fallback
-from onnxifi_py.measure.kit.outcome import CRASHED, DECLINED, NO_COMPILE, RIGHT, WRONG
+from onnxifi_py.measure.kit.outcome import (
+    CRASHED,
+    DECLINED,
+    NEVER_COMPUTED,
+    NO_COMPILE,
+    RIGHT,
+    WRONG,
+)
 from onnxifi_py.model.ops import is_random
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.model.types import shape_text
 from onnxifi_py.partition.transform import transform
 from onnxifi_py.runtime.feeds import Feed
-from onnxifi_py.runtime.offloaded import guarded
+from onnxifi_py.runtime.guard import guarded
 
 _THREADS, _CALLS = 4, 40
 
@@ -76,7 +83,7 @@ class _Attempt:
         try:
             return run(*inputs)
         except DeclinedError as reason:
-            raise _FoundError(DECLINED, gist(reason)) from None
+            raise _FoundError(NEVER_COMPUTED, gist(reason)) from None
         except Exception as failure:
             raise _FoundError(CRASHED, f"{when}{type(failure).__name__}: {gist(failure)}") from None
 
@@ -89,7 +96,7 @@ class _Attempt:
                 outputs = self._call(run, inputs)
                 self._compare(outputs, expected)
             except _FoundError as found:
-                if found.args[0] == DECLINED:
+                if found.args[0] == NEVER_COMPUTED:
                     raise
                 # No user is worse off where the fallback departs from the test in the same way.
                 if (theirs := on_the_fallback(case.model, [feed])) is None:

@@ -12,7 +12,14 @@ from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.measure.kit import seams
 from onnxifi_py.measure.kit.cases import TOLERANCE, Case
 from onnxifi_py.measure.kit.node_tests import node_tests
-from onnxifi_py.measure.kit.outcome import DECLINED, HUNG, RIGHT, Conformance, Outcome
+from onnxifi_py.measure.kit.outcome import (
+    DECLINED,
+    HUNG,
+    NEVER_COMPUTED,
+    RIGHT,
+    Conformance,
+    Outcome,
+)
 from onnxifi_py.measure.kit.worker import Worker
 from onnxifi_py.measure.reference import checked_tolerance
 from onnxifi_py.model.ops import resolve_op, standard_ops
@@ -81,4 +88,6 @@ def _check_op(worker: Worker, tests: list[Case], tolerance: float) -> list[Outco
             plain = case.dtype == "float32" and not case.model.graph.initializer
             tests += [*twins, *(seams.other_types(case) if plain else ())]
             varied = True
+    if any(found.status == RIGHT for found in outcomes):  # it may then decline special data
+        return [replace(o, status=DECLINED) if o.status == NEVER_COMPUTED else o for o in outcomes]
     return outcomes

@@ -16,8 +16,9 @@ from onnxifi_py.measure.verdict import write_repro
 from onnxifi_py.model.write import replacing
 from onnxifi_py.wording import count, printable, table
 
-STATUSES = "declined", "right", "failed to compile", "wrong", "crashed", "hung"  # the worst last
-DECLINED, RIGHT, NO_COMPILE, WRONG, CRASHED, HUNG = STATUSES
+# The worst comes last.
+STATUSES = "declined", "right", "never computed", "failed to compile", "wrong", "crashed", "hung"
+DECLINED, RIGHT, NEVER_COMPUTED, NO_COMPILE, WRONG, CRASHED, HUNG = STATUSES
 
 
 @dataclass(frozen=True)

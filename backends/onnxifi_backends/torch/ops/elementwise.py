@@ -58,6 +58,7 @@ OPS |= {
     "PRelu": Op(lambda x, slope: torch.where(x < 0, x * slope, x), NUMBERS),
     "Softplus": Op(lambda x: nn.softplus(x, threshold=40), FLOATS),
     "Softsign": Op(lambda x: nn.softsign(x), FLOATS),
+    "ThresholdedRelu": Op(lambda x, *, alpha=1.0: torch.where(x > alpha, x, 0), FLOATS),
     "Swish": Op(lambda x, *, alpha: x * torch.sigmoid(alpha * x), FLOATS),
     "com.microsoft::Gelu": Op(lambda x: nn.gelu(x), FLOATS, any_float=True),
     "com.microsoft::QuickGelu": Op(lambda x, *, alpha=1.702: x * torch.sigmoid(alpha * x), FLOATS),

@@ -109,7 +109,7 @@ def _log_softmax(x: Tensor, *, axis: int, version: int) -> Tensor:
 
 @op("LayerNormalization", types=FLOATS, ignored=("stash_type",))
 def _layer_norm(
-    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int, epsilon: float
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> Tensor:
     shape = x.shape[axis:]
     if scale.shape == shape and (bias is None or bias.shape == shape):

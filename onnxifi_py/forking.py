@@ -1,0 +1,74 @@
+"""Make `os.fork` safe. A child has only the thread that forked, and a copy of every lock."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import time
+import weakref
+from collections.abc import Callable
+from threading import get_ident
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_PATIENCE = 60  # seconds that a fork waits for other threads, one of which may have hung
+_inside: list[int] = []  # a thread for each call that is under way
+_forking: list[int] = []
+_threaded: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def delays_fork(function: Callable[P, T]) -> Callable[P, T]:
+    """A fork waits for other threads' calls of the function, so that it copies no lock that is held.
+
+    Calls take no lock themselves: each list operation is atomic.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        _inside.append(thread := get_ident())
+        try:
+            while _forking and _inside.count(thread) == 1 and thread not in _forking:
+                _inside.remove(thread)
+                time.sleep(0.001)
+                _inside.append(thread)
+            return function(*arguments, **keywords)
+        finally:
+            _inside.remove(thread)
+
+    return call
+
+
+def keep_after_fork(owner: T) -> T:
+    """Never free this object in a forked child, where it would wait for threads that are not there."""
+    _threaded.add(owner)
+    return owner
+
+
+def in_forked_child(function: Callable[[], None]) -> Callable[[], None]:
+    """Have each forked child call the function first."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=function)
+    return function
+
+
+def _wait_for_calls() -> None:
+    _forking.append(get_ident())
+    deadline = time.monotonic() + _PATIENCE
+    while not set(_forking).issuperset(_inside) and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+@in_forked_child
+def _start_afresh() -> None:
+    _forking.clear()
+    _inside[:] = [thread for thread in _inside if thread == get_ident()]
+    for owner in _threaded:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))  # a list would be cleared at exit
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_wait_for_calls, after_in_parent=lambda: _forking.remove(get_ident())
+    )
