@@ -19,6 +19,8 @@ def backends(
     ops: Annotated[str, Option(metavar="OP,OP", help="Check only these ops.")] = "",
     tolerance: Annotated[float | None, Option(help="The largest error. Default: 1e-3.")] = None,
     timeout: Annotated[float, Option(metavar="SECONDS", help="When a case counts as hung.")] = 20,
+    fuzz: Annotated[int, Option(min=0, metavar="N", help="Also try so many random graphs.")] = 0,
+    seed: Annotated[int, Option(min=0, metavar="N", help="The seed of the first of them.")] = 0,
     repro: Annotated[
         Path | None, Option(metavar="DIR", help="For a model of each fault. Default: <name>.faults")
     ] = None,
@@ -30,11 +32,19 @@ def backends(
     """List the installed backends and why any is unavailable, show one, or check one."""
     from onnxifi_py.report.commands import backend_report, backends_report
 
-    if check is None and (ops or tolerance or repro or profile):
+    if check is None and (ops or tolerance or fuzz or seed or repro or profile):
         raise OnnxifiError("That option belongs to a check. Add --check SPEC.")
     if check is not None:
+        chosen = re.findall(r"[^\s,;]+", ops)
         result, text = _check(
-            check, re.findall(r"[^\s,;]+", ops), tolerance, timeout, repro, profile
+            check,
+            repro,
+            profile,
+            ops=chosen,
+            tolerance=tolerance,
+            timeout=timeout,
+            fuzz=fuzz,
+            seed=seed,
         )
     elif spec is not None:
         text = backend_report(result := _described(spec))
@@ -83,19 +93,14 @@ def _described(spec: str) -> dict[str, Any]:
 
 
 def _check(
-    spec: str,
-    ops: list[str],
-    tolerance: float | None,
-    timeout: float,
-    repro: Path | None,
-    profile: Path | None,
+    spec: str, repro: Path | None, profile: Path | None, **settings: Any
 ) -> tuple[dict[str, Any], str]:
     from onnxifi_py.measure.kit.check import check_backend
     from onnxifi_py.model.write import check_target
 
     if profile:
         check_target(profile, [Path(spec), *map(Path, re.findall(r"=([^,]+)", spec))])
-    found = check_backend(spec, ops=ops, tolerance=tolerance, timeout=timeout)
+    found = check_backend(spec, **settings)
     repro = repro or Path(re.sub(r"[^\w-]+", "_", found.backend) + ".faults")
     lines, written = [repr(found)], found.save_repro(repro)
     if written:

@@ -21,6 +21,19 @@ QUANTIZE = frozenset(
 DEQUANTIZE = frozenset(
     {"DequantizeLinear", "com.microsoft::DequantizeLinear", "trt::TRT_FP8DequantizeLinear"}
 )
+# The results of these jump at some values, so the last bit of an operand can change them wholly.
+JUMPS = QUANTIZE | frozenset(
+    """ArgMax ArgMin Cast Ceil Equal Floor Greater GreaterOrEqual Hardmax Less LessOrEqual Mod Round
+    Shrink Sign ThresholdedRelu TopK""".split()
+)
+# These round nothing, or round as IEEE 754 says, so a tie that they lead to is no accident.
+ROUND_NOTHING = frozenset(
+    """Abs Cast Ceil Clip Concat ConstantOfShape DepthToSpace Expand Flatten Floor Gather
+    GatherElements GatherND GlobalMaxPool Hardmax Identity Max MaxPool Min Neg Pad ReduceMax ReduceMin
+    Relu Reshape Round Sign Slice SpaceToDepth Split Squeeze ThresholdedRelu Tile TopK Transpose Trilu
+    Unsqueeze Where""".split()
+)
+KEEP_TIES = ROUND_NOTHING | DEQUANTIZE | {"Add", "Div", "Mul", "Sub"}
 
 
 class _Op(Protocol):

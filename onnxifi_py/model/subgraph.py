@@ -14,13 +14,15 @@ from onnx import numpy_helper
 
 from onnxifi_py.model.index import Model, Node, in_order
 from onnxifi_py.model.inference import infer, port
-from onnxifi_py.model.ops import CHECK, op_name
+from onnxifi_py.model.ops import CHECK, JUMPS, KEEP_TIES, op_name
 from onnxifi_py.model.opset import at_opset
 from onnxifi_py.model.protos import refill
-from onnxifi_py.model.types import UNKNOWN, dims, is_static, nominal
+from onnxifi_py.model.types import UNKNOWN, Shape, dims, is_static, nominal
 from onnxifi_py.model.weights import Weight, attach, deferred, densify, take
 
 Fold = Callable[[Sequence[str]], Sequence[np.ndarray]]
+_NEAR = 6  # nodes
+_NARROW = "\1float16"  # ends the inner name of a port that is widened
 
 
 def reads_of(nodes: Collection[Node]) -> list[str]:
@@ -95,9 +97,19 @@ class Subgraph:
         inputs = [name for name in reads_of(members) if name not in source.constants]
         return cls(source, members, inputs, outputs, fold)
 
+    def _original(self, name: str) -> str:
+        """A name that is another's with "\\1" and more added stands for a value of the same type."""
+        while name not in self.source.types and "\1" in name:
+            name = name.rpartition("\1")[0]
+        return name
+
     def element_type(self, name: str) -> int:
         """The ONNX element type of any value in it, or 0 if that is not known."""
-        return self.source.element_type(name)
+        return self.source.element_type(self._original(name))
+
+    def shape(self, name: str) -> Shape | None:
+        """What the model says of any value's shape: a number, a name or None for each axis."""
+        return dims(self.source.types.get(self._original(name), UNKNOWN))
 
     def port_type(self, name: str) -> onnx.TypeProto:
         """The type of the arrays that an input takes, or an output gives."""
@@ -154,6 +166,22 @@ class Subgraph:
     def weights(self) -> dict[str, Weight]:
         """The data that `skeleton` leaves out, by initializer name."""
         return self._parts[1]
+
+    @cached_property
+    def rounded_later(self) -> frozenset[str]:
+        """The outputs that are soon compared or rounded outside it, so that their last bit counts."""
+        readers = self.members[-1].graph.readers if self.members else {}
+
+        def is_rounded(name: str) -> bool:
+            names = {name}
+            for _ in range(_NEAR):
+                nodes = {node for each in names for node in readers.get(each, ())}
+                if any(node.op in JUMPS for node in nodes):
+                    return True
+                names = {each for node in nodes if node.op in KEEP_TIES for each in node.writes}
+            return False
+
+        return frozenset(filter(is_rounded, self.outputs))
 
     @property
     def digest(self) -> bytes:
@@ -232,7 +260,7 @@ def _widen_ports(graph: onnx.GraphProto, wide: Collection[str]) -> None:
     """Put a Cast behind each such input and before each such output. Engines then cancel them."""
     float32, float16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
     inputs, outputs = ([v for v in side if v.name in wide] for side in (graph.input, graph.output))
-    inner = {value.name: f"{value.name}\1float16" for value in (*inputs, *outputs)}
+    inner = {value.name: value.name + _NARROW for value in (*inputs, *outputs)}
     for value in (*inputs, *outputs):
         value.type.tensor_type.elem_type = float32
     for node in graph.node:

@@ -57,7 +57,7 @@ class Cache:
         if sum(weight.nbytes for weight in subgraph.weights.values()) > MAX_BYTES / 4:
             return None
         code = [_code_digest(cls.__module__) for cls in type(backend).__mro__]
-        settings = subgraph.threads, sorted(subgraph.resident), subgraph.alone
+        settings = subgraph.threads, sorted(subgraph.resident), sorted(subgraph.rounded_later)
         facts = __version__, code, backend.name, backend.options, fingerprint, settings
         key = xxhash.xxh3_128(repr(facts).encode())
         key.update(subgraph.digest)

@@ -39,32 +39,44 @@ class FallbackPiece:
         self._engines = engines
         typed = all(is_known(subgraph.source.types.get(n, UNKNOWN)) for n in subgraph.inputs)
         self._run = _compile(engines, subgraph) if typed and not lazy else None
-        self._is_loose = False
+        self._standby: Compiled | None = None  # kept once it has answered where `_run` could not
         self._refusals: set[str] = (
             set()
         )  # errors, less their numbers, that proved the inputs' fault
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        run, is_loose, refusal = self._run, self._is_loose, None
-        if run is not None:
-            try:
-                return run(*inputs)
-            except Exception as error:
-                refusal = re.sub(r"\d+", "", str(error))
-                if is_loose or refusal in self._refusals:
-                    raise _as_input_error(error) from error
-        # An inferred shape may be wrong, so the form without any decides.
-        loose = _compile(self._engines, loosen(self.subgraph, inputs))
-        if run is None:
-            self._run, self._is_loose = loose, True
+        if self._run is None:
+            self._run = _compile(self._engines, loosen(self.subgraph, inputs))
         try:
-            outputs = loose(*inputs)
+            return self._run(*inputs)
         except Exception as error:
-            if refusal == re.sub(r"\d+", "", str(error)) and len(self._refusals) < _MOST_REFUSALS:
+            refusal = _without_numbers(error)
+            if self.subgraph.standby or refusal in self._refusals:
+                raise _as_input_error(error) from error
+        return self._second_opinion(inputs, refusal)
+
+    def _second_opinion(self, inputs: Sequence[Any], refusal: str) -> Sequence[Any]:
+        """An inferred shape may be wrong, or an optimisation. The form without either decides."""
+        loose = loosen(self.subgraph, inputs)
+        standby = self._standby or _compile(self._engines, replace(loose, standby=True))
+        try:
+            outputs = standby(*inputs)
+        except Exception as error:
+            if _without_numbers(error) == refusal and len(self._refusals) < _MOST_REFUSALS:
                 self._refusals.add(refusal)
             raise _as_input_error(error) from error
-        self._run, self._is_loose = loose, True
+        if self._standby is None:
+            try:
+                optimised = _compile(self._engines, loose)
+                outputs, self._run = optimised(*inputs), optimised
+            except Exception:
+                self._standby = standby
         return outputs
+
+
+def _without_numbers(error: Exception) -> str:
+    """What stays the same for one fault in any form of a model: the words after the node's name."""
+    return re.sub(r"\d+", "", str(error).rpartition("Status Message:")[2])
 
 
 def _as_input_error(error: Exception) -> OnnxifiError:

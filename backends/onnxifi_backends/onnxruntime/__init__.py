@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -18,6 +20,7 @@ from onnxifi_py import Backend, Compiled, OnnxifiError, Subgraph, fp8, standard_
 # isort: split
 import onnxruntime as ort  # after onnxifi_py, which switches its telemetry off
 
+from onnxifi_backends.onnxruntime.aborts import refuse_empty_batches
 from onnxifi_backends.onnxruntime.provider import PLAIN_OPTIONS, Provider
 from onnxifi_backends.onnxruntime.runner import Runner
 from onnxifi_backends.onnxruntime.saturation import EXACT_PRODUCTS, make_unsigned, saturates
@@ -25,6 +28,7 @@ from onnxifi_backends.onnxruntime.stock import CPU, new_options, new_session
 from onnxifi_backends.onnxruntime.versions import make_oldest
 
 _TINY = 1 << 14  # elements; a piece whose tensors are all smaller gains nothing from threads
+_changing_options = threading.Lock()
 
 
 class OnnxRuntime(Backend):
@@ -111,6 +115,8 @@ class OnnxRuntime(Backend):
         options: Any = self._given_options if shared else self._options(subgraph, optimise)
         exact = _set_by_default(options, EXACT_PRODUCTS, "1") == "1"
         on_cpu = not self._provider and self._providers in (None, [], CPU)
+        if on_cpu and any(n.op in ("GRU", "LSTM") for top in subgraph.members for n in top.walk()):
+            refuse_empty_batches(model.graph)
         if exact and on_cpu and onnx.TensorProto.INT8 in subgraph.element_types and saturates():
             make_unsigned(model.graph, subgraph)
         if self._provider or not on_cpu or (shared and options.has_providers()):
@@ -119,10 +125,16 @@ class OnnxRuntime(Backend):
         if not subgraph.alone:
             # Threads that go on spinning after a run would starve the next piece's engine.
             _set_by_default(options, "session.force_spinning_stop", "1")
-        disabled = []
+            # Or a product with dequantised weights would round its other operand to 8 bits.
+            _set_by_default(options, "session.qdq_matmulnbits_accuracy_level", "1")
+        # These change results: the first drops a rounding, and the second adds one.
+        disabled = [
+            "DoubleQDQPairsRemover",
+            *([] if subgraph.alone else ["WeightBiasQuantization"]),
+        ]
         if subgraph.element_types & fp8.TYPES.keys():
             # These passes take every quantised type for an integer.
-            disabled = [
+            disabled += [
                 "ReluQuantRewrite",
                 "ClipQuantRewrite",
                 "WeightBiasQuantization",
@@ -143,7 +155,8 @@ class OnnxRuntime(Backend):
             providers = self._provider.choose(options)
         else:
             providers = self._providers or (None if options.has_providers() else CPU)
-        return new_session(model, options, providers, disabled_optimizers=disabled), files
+        with _unoptimised_if(shared and subgraph.standby, options):
+            return new_session(model, options, providers, disabled_optimizers=disabled), files
 
     def _options(self, subgraph: Subgraph, optimise: bool) -> Any:
         options = new_options(optimise=optimise and not subgraph.standby)
@@ -165,6 +178,21 @@ class OnnxRuntime(Backend):
                     f"Custom-op library {library} cannot be loaded: {error}"
                 ) from None
         return options
+
+
+@contextlib.contextmanager
+def _unoptimised_if(condition: bool, options: Any) -> Iterator[None]:
+    """The user's options cannot be copied, so their level changes while one session is made."""
+    if not condition:
+        yield
+        return
+    with _changing_options:
+        level = options.graph_optimization_level
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        try:
+            yield
+        finally:
+            options.graph_optimization_level = level
 
 
 def _set_by_default(options: Any, key: str, value: str) -> str:

@@ -19,6 +19,7 @@ def new_options(threads: int = 0, *, optimise: bool = True) -> Any:
     options.log_severity_level, options.intra_op_num_threads = FATAL, threads
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_reuse = False  # which trusts that sizes of one name are equal
     return options
 
 

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
 import openvino as ov
 
+from onnxifi_backends.openvino.quantization import Lowering
+from onnxifi_backends.openvino.sizes import pin_broadcast_sizes
 from onnxifi_py import Subgraph
 
 _T = ir.DataType
@@ -38,7 +43,13 @@ class Converted:
     memory: list[np.ndarray]  # that its constants point into, and do not keep alive
 
 
-def convert(core: Any, subgraph: Subgraph, *, with_weights: bool) -> Converted:
+def convert(
+    core: Any,
+    subgraph: Subgraph,
+    *,
+    with_weights: bool,
+    integer_kernels: Callable[[], bool] = lambda: False,
+) -> Converted:
     """Weights pass the ONNX reader as inputs, and then become constants that share our memory.
 
     That saves two copies, and has no 2 GB limit.
@@ -46,6 +57,9 @@ def convert(core: Any, subgraph: Subgraph, *, with_weights: bool) -> Converted:
     proto = onnx.ModelProto()
     proto.CopyFrom(subgraph.skeleton)
     graph, weights = proto.graph, dict(subgraph.weights)
+    pin_broadcast_sizes(graph, subgraph)
+    if any(node.op_type.endswith("uantizeLinear") for node in graph.node):
+        Lowering(graph, subgraph, integer_kernels()).apply()
     read_by_converter = {name for node in graph.node if node.domain for name in node.input}
     for index, tensor in reversed(list(enumerate(graph.initializer))):
         if tensor.name in weights and tensor.name in read_by_converter:
@@ -57,6 +71,7 @@ def convert(core: Any, subgraph: Subgraph, *, with_weights: bool) -> Converted:
             )
             del graph.initializer[index]
     _spell_out_defaults(proto)
+    _spell_out_bounds(proto, subgraph)
     for value in graph.output:
         value.ClearField("type")  # or the reader would convert to it, and hide a disagreement
     model = core.read_model(proto.SerializeToString())
@@ -74,6 +89,7 @@ def convert(core: Any, subgraph: Subgraph, *, with_weights: bool) -> Converted:
             ov.utils.replace_node(parameter, ov.op.Constant(tensor, shared_memory=True))
             model.remove_parameter(parameter)
     model.validate_nodes_and_infer_types()
+    _leave_large_results_unfolded(model, 1 << 28 if with_weights else 1 << 16)
     return Converted(model, positions, memory)
 
 
@@ -88,6 +104,36 @@ def _spell_out_defaults(model: onnx.ModelProto) -> None:
                 formal.default_value for name, formal in formals.items() if name not in given
             )
             node.attribute.extend(default for default in defaults if default.type)
+
+
+def _spell_out_bounds(model: onnx.ModelProto, subgraph: Subgraph) -> None:
+    """After a node that it refuses, the reader dies on a Clip that leaves a bound out."""
+    version = next(opset.version for opset in model.opset_import if not opset.domain)
+    for node in (n for n in model.graph.node if n.op_type == "Clip" and version >= 11):
+        result = node.output[0]
+        dtype = _T(subgraph.element_type(result)).numpy()
+        limits: Any = np.iinfo(dtype) if dtype.kind in "iu" else ml_dtypes.finfo(dtype)
+        node.input.extend([""] * (3 - len(node.input)))
+        for position, bound in ((1, limits.min), (2, limits.max)):
+            if not node.input[position]:
+                node.input[position] = name = f"{result}\1bound{position}"
+                bound = np.clip(bound, -(2**31), 2**31 - 1) if dtype == np.int64 else bound
+                model.graph.initializer.append(
+                    onnx.numpy_helper.from_array(np.array(bound, dtype), name)
+                )
+
+
+def _leave_large_results_unfolded(model: Any, most: int) -> None:
+    """The engine would compute a constant of any size ahead, even to answer a query."""
+    for op in model.get_ops():
+        size = _elements(op.output(0))
+        if size > most and size > 32 * sum(map(_elements, op.input_values())):
+            op.get_rt_info()["DisableConstantFolding_0"] = True
+
+
+def _elements(value: Any) -> int:
+    shape = value.get_partial_shape()
+    return math.prod(shape.to_shape()) if shape.is_static else 0
 
 
 def _origins(graph: onnx.GraphProto) -> dict[str, str]:

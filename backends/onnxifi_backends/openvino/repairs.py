@@ -3,97 +3,121 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import openvino.opset13 as ops
 
+from onnxifi_backends.openvino.graph import (
+    CONVERSIONS,
+    barrier,
+    constant,
+    is_float,
+    like,
+    rank,
+    replace,
+)
+from onnxifi_backends.openvino.resize import nearest_by_gathering
 
-def keep_infinities(model: Any) -> None:
+
+def repair(model: Any) -> None:
+    for op in model.get_ordered_ops():
+        if build := _REPAIRS.get(op.get_type_name()):
+            replace(op.output(0), partial(build, op))
+
+
+def _keep_infinity(op: Any) -> Any:
     """The largest of nothing, or of -inf alone, is -inf. OpenVINO gives the lowest finite number."""
-    for op in model.get_ordered_ops():
-        start = {"ReduceMax": -np.inf, "ReduceMin": np.inf}.get(op.get_type_name())
-        if start is not None and op.get_output_element_type(0).is_real():
-            readers = op.output(0).get_target_inputs()
-            infinity = ops.convert(ops.constant(np.float32(start)), op.get_output_element_type(0))
-            others = ops.convert(ops.not_equal(op.input_value(0), infinity), "f32")
-            found = ops.reduce_max(others, op.input_value(1), op.get_attributes()["keep_dims"])
-            repaired = ops.select(ops.greater(found, np.float32(0)), op, infinity).output(0)
-            for reader in readers:
-                reader.replace_source_output(repaired)
-
-
-def sharpen_softplus(model: Any) -> None:
-    """Its own is off by 2e-6 for very negative inputs, and so goes below zero. Mish does not mind."""
-    for op in (op for op in model.get_ordered_ops() if op.get_type_name() == "SoftPlus"):
-        x, readers = op.input_value(0), op.output(0).get_target_inputs()
-        one = ops.convert(ops.constant(np.float32(1)), op.get_output_element_type(0))
-        inner = ops.add(ops.exp(ops.negative(ops.abs(x))), one)
-        # The idle maximum keeps the engine from fusing this back into its own.
-        repaired = ops.add(ops.relu(x), ops.log(ops.maximum(inner, one)))
-        for reader in (reader for reader in readers if reader.get_node().get_type_name() != "Tanh"):
-            reader.replace_source_output(repaired.output(0))
-
-
-def add_receipt(model: Any) -> None:
-    """Add an output of 1. The engine copies a constant to the caller only when all else is done."""
-    model.add_results([ops.result(ops.constant(np.ones(1, np.float32)))])
-
-
-def add_guard(model: Any) -> bool:
-    """Add an output that is false if a run's results must not be used. Says if there is one."""
-    checks = []
-    for op in model.get_ordered_ops():
-        if (guard := _GUARDS.get(op.get_type_name())) and (holds := guard(op)):
-            checks.append(ops.reshape(holds, [-1], special_zero=False))
-    if checks:
-        # One more element, since a reduction over none is not to be trusted.
-        together = ops.concat([*checks, ops.constant([True])], 0)
-        model.add_results([ops.result(ops.reduce_logical_and(together, [0]))])
-    return bool(checks)
-
-
-def _indices_in_range(op: Any) -> Any:
-    """ONNX makes a token id past the vocabulary an error. OpenVINO returns zeros, or reads wild."""
-    kind, data, indices = op.get_type_name(), op.input_value(0), op.input_value(1)
-    axes: Any
-    if kind == "GatherND":
-        first, depth = op.get_attributes()["batch_dims"], indices.get_partial_shape()[-1]
-        if depth.is_dynamic:
-            return None
-        axes = np.arange(first, first + depth.get_length())
-    else:
-        axes = np.array(
-            op.input_value(2).get_node().get_data().item()
-            if kind == "Gather"
-            else op.get_attributes()["axis"]
-        )
-    lengths = [data.get_partial_shape()[int(axis)] for axis in axes.flat]
-    if indices.get_node().get_type_name() == "Constant" and all(n.is_static for n in lengths):
-        sizes, values = np.array([n.get_length() for n in lengths]), indices.get_node().get_data()
-        if np.all((-sizes <= values) & (values < sizes)):
-            return None
-    size = ops.gather(ops.shape_of(data, indices.get_element_type()), axes, 0)
-    in_range = ops.logical_and(ops.less(indices, size), ops.less_equal(ops.negative(size), indices))
-    if kind != "Gather":
-        safe = ops.multiply(indices, ops.convert(in_range, indices.get_element_type()))
-        op.input(1).replace_source_output(safe.output(0))
-    return in_range
-
-
-def _integers_fit(op: Any) -> Any:
-    """Integer nodes were taken on the assumption that sizes are not enormous. This checks it."""
-    product = op.get_type_name() == "Multiply"
-    kind = op.get_output_element_type(0).get_type_name()
-    if kind != "i64" and (product or kind != "i32"):
+    if not is_float(x := op.input_value(0)):
         return None
-    size = ops.abs(ops.convert(op.input_value(0), "f32"))
-    if product:
-        size = ops.multiply(size, ops.abs(ops.convert(op.input_value(1), "f32")))
-    return ops.less(size, np.float32(2**30 if product else 2**24))
+    infinity = like(-np.inf if op.get_type_name() == "ReduceMax" else np.inf, x)
+    others = ops.convert(ops.not_equal(x, infinity), "f32")
+    found = ops.reduce_max(others, op.input_value(1), op.get_attributes()["keep_dims"])
+    return ops.select(ops.greater(found, np.float32(0)), op, infinity)
 
 
-_GUARDS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("Gather", "GatherElements", "GatherND"), _indices_in_range),
-    **dict.fromkeys(("Divide", "FloorMod", "Mod", "Multiply"), _integers_fit),
+def _softplus(op: Any) -> Any:
+    """Its own is off by 2e-6 for very negative inputs, and so goes below zero. Mish does not mind."""
+    if all(
+        reader.get_node().get_type_name() == "Tanh" for reader in op.output(0).get_target_inputs()
+    ):
+        return None
+    x = op.input_value(0)
+    small, one = ops.exp(ops.negative(ops.abs(x))), like(1, x)
+    # log(1 + small), by its series where the sum would lose the digits of `small`.
+    series = ops.multiply(
+        small,
+        ops.subtract(
+            one,
+            ops.multiply(small, ops.subtract(like(0.5, x), ops.multiply(small, like(1 / 3, x)))),
+        ),
+    )
+    direct = ops.log(barrier(ops.add(small, one).output(0)))
+    return ops.add(ops.relu(x), ops.select(ops.less(small, like(0.02, x)), series, direct))
+
+
+def _never_true(op: Any) -> Any:
+    """Fused after another op, IsNaN reads the wrong register. A run with a NaN is declined anyway."""
+    return ops.less(x := op.input_value(0), like(-np.inf, x))
+
+
+def _truncate(op: Any) -> Any:
+    """A conversion that is fused into another kernel rounds to the nearest integer."""
+    x, kind = op.input_value(0), op.get_output_element_type(0)
+    if not (is_float(x) and kind.is_integral_number()) or constant(x) is not None:
+        return None
+    return ops.convert(ops.select(ops.less(x, like(0, x)), ops.ceiling(x), ops.floor(x)), kind)
+
+
+def _divide(op: Any) -> None:
+    """It would take x / x for 1, even where x is 0."""
+    if is_float(x := op.input_value(0)) and x == op.input_value(1):
+        op.input(1).replace_source_output(barrier(x))
+
+
+def _product_of_vectors(op: Any) -> Any:
+    """Its fusions take the axis that a vector lacks for the channels."""
+    a, b = op.input_values()
+    if min(rank(a), rank(b)) > 1 or not is_float(a):
+        return None
+    settings, lacking = (
+        op.get_attributes(),
+        [axis for axis, v in ((-2, a), (-1, b)) if rank(v) == 1],
+    )
+    rows = (ops.unsqueeze(a, 0), False) if rank(a) == 1 else (a, settings["transpose_a"])
+    columns = (ops.unsqueeze(b, 1), False) if rank(b) == 1 else (b, settings["transpose_b"])
+    product = ops.matmul(rows[0], columns[0], rows[1], columns[1])
+    return ops.squeeze(barrier(product.output(0)), lacking)
+
+
+def _tile(op: Any) -> Any:
+    """With open shapes, its kernel mixes up the axes of a tensor whose channels come last."""
+    x, repeats = op.input_value(0), constant(op.input_value(1))
+    if (
+        repeats is None
+        or rank(x) not in (4, 5)
+        or x.get_partial_shape().is_static
+        or not repeats.all()
+    ):
+        return None
+    for axis in np.flatnonzero(repeats != 1).tolist():
+        length = ops.gather(ops.shape_of(x), axis, 0)
+        places = ops.tile(
+            ops.range(np.int64(0), length, np.int64(1), "i32"), repeats[axis : axis + 1]
+        )
+        x = ops.gather(x, places, axis).output(0)
+    return x
+
+
+_REPAIRS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(CONVERSIONS, _truncate),
+    "Interpolate": nearest_by_gathering,
+    "Divide": _divide,
+    "MatMul": _product_of_vectors,
+    "IsNaN": _never_true,
+    "ReduceMax": _keep_infinity,
+    "ReduceMin": _keep_infinity,
+    "SoftPlus": _softplus,
+    "Tile": _tile,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,20 +14,22 @@ from onnxifi_py import attribute
 
 # What its ONNX reader converts, less control flow (Session offloads the bodies instead), sequences,
 # random ops (which would draw other numbers from the same seed), and the ops that it gets wrong
-# whatever their attributes: BitShift, DynamicQuantizeLinear, HammingWindow, LpNormalization (of
-# small vectors), NonMaxSuppression (at the threshold) and Unique.
+# whatever their attributes: BitShift, DynamicQuantizeLinear, HammingWindow, Hardmax (ties), LpNormalization (of
+# small vectors), NonMaxSuppression (at the threshold),
+# Unique, and the integer products, which
+# saturate or round ties differently.
 OPS = frozenset(
     """Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool
     BatchNormalization BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Cast CastLike Ceil
-    Celu CenterCropPad Clip Col2Im Compress Concat Constant ConstantOfShape Conv ConvInteger
+    Celu CenterCropPad Clip Col2Im Compress Concat Constant ConstantOfShape Conv
     ConvTranspose Cos Cosh CumSum DFT DeformConv DepthToSpace DequantizeLinear Div Dropout
     Einsum Elu Equal Erf Exp Expand EyeLike Flatten Floor GRU Gather
     GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater
     GreaterOrEqual GridSample GroupNormalization HannWindow HardSigmoid HardSwish
-    Hardmax Identity InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less
-    LessOrEqual Log LogSoftmax LpPool MatMul MatMulInteger Max MaxPool Mean
+    Identity InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less
+    LessOrEqual Log LogSoftmax LpPool MatMul Max MaxPool Mean
     MeanVarianceNormalization Min Mish Mod Mul Neg NonZero Not OneHot Or PRelu
-    Pad Pow QLinearConv QLinearMatMul QuantizeLinear RMSNormalization RNN Range Reciprocal ReduceL1
+    Pad Pow QuantizeLinear RMSNormalization RNN Range Reciprocal ReduceL1
     ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
     ReduceSumSquare Relu Reshape Resize ReverseSequence RoiAlign RotaryEmbedding Round STFT
     ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size Slice Softmax Softplus
@@ -53,10 +56,6 @@ _ONLY: dict[str, dict[str, tuple[object, ...]]] = {
     "RoiAlign": {"mode": ("avg",)},
     "SpaceToDepth": {"mode": ("DCR",)},
 }
-_KEEPS_WHOLE_NUMBERS = frozenset(
-    "Abs Add Cast Clip Concat Expand Gather Identity Max Min Mul Neg Reshape Slice Squeeze Sub "
-    "Transpose Unsqueeze Where".split()
-)
 _T = ir.DataType
 _SMALL_TYPES = (_T.FLOAT8E4M3FN, _T.FLOAT8E5M2, _T.INT4, _T.UINT4)
 Rule = Callable[[ir.Node], str | None]
@@ -64,6 +63,8 @@ _RULES: dict[str, list[Rule]] = {}
 
 
 def why_not(node: ir.Node) -> str | None:
+    if node.graph is not None and _is_dynamically_quantised(node.graph):
+        return "a dynamically quantised model stays whole, since it amplifies rounding"
     for value in (*node.inputs, *node.outputs):
         if value is None or not value.name:
             continue
@@ -79,6 +80,12 @@ def why_not(node: ir.Node) -> str | None:
             return "an empty tensor can crash it"
     rules = (_attributes, _small_types, *_RULES.get(node.op_type, ()), why_inexact)
     return next(filter(None, (rule(node) for rule in rules)), None)
+
+
+def _is_dynamically_quantised(graph: Any) -> bool:
+    if (key := "openvino.dynamically_quantised") not in graph.meta:
+        graph.meta[key] = any(n.op_type.startswith("DynamicQuantize") for n in graph.all_nodes())
+    return bool(graph.meta[key])
 
 
 def _rule(*ops: str) -> Callable[[Rule], Rule]:
@@ -155,7 +162,7 @@ def _pooling(node: ir.Node) -> str | None:
         end + stride > size for end, stride, size in zip(ends, strides, kernel, strict=True)
     )
     if attribute(node, "ceil_mode") and (
-        dilated or overshoots or attribute(node, "count_include_pad")
+        node.op_type == "LpPool" or dilated or overshoots or attribute(node, "count_include_pad")
     ):
         return "ceil_mode places the last window wrongly"
     return None
@@ -197,27 +204,52 @@ def _dropout(node: ir.Node) -> str | None:
     return "it may be in training mode" if _is_computed(node, 2) or np.any(training) else None
 
 
-@_rule("LSTM")
-def _lstm(node: ir.Node) -> str | None:
-    return None if _input(node, 7) is None else "peepholes are ignored"
+@_rule("GRU", "LSTM", "RNN")
+def _recurrent(node: ir.Node) -> str | None:
+    if _input(node, 7) is not None:
+        return "peepholes are ignored"
+    if attribute(node, "clip") is not None:
+        return "clip is applied to other values"
+    return None if _input(node, 4) is None else "sequences of several lengths are computed wrongly"
+
+
+@_rule("Resize", "Upsample")
+def _resize(node: ir.Node) -> str | None:
+    position = 2 if (node.version or 11) >= 11 else 1
+    scales, shape = _constant(node, position), node.inputs[0].shape if node.inputs[0] else None
+    if attribute(node, "mode") == "nearest":
+        whole = scales is not None and not np.any(scales % 1)
+        return None if position == 2 or whole else "other neighbours are picked before opset 11"
+    if _input(node, 3) is not None:
+        return None
+    if scales is None or shape is None:
+        return "computed scales may leave an axis as it is"
+    for axis, scale in zip(attribute(node, "axes") or range(len(shape)), scales, strict=False):
+        size = shape[axis]
+        if 1 < scale < 2 and not (isinstance(size, int) and int(size * scale) > size):
+            return "an axis that keeps its length would not be scaled"
+    return None
 
 
 @_rule("Pad")
 def _pad(node: ir.Node) -> str | None:
+    if not _is_float(node.outputs[0]) and _input(node, 2) is not None:
+        fill = _constant(node, 2)
+        if fill is None or np.abs(fill.astype(np.float64)).max(initial=0) > 2**24:
+            return "its value would pass through float32"
     pads = attribute(node, "pads") if "pads" in node.attributes else _constant(node, 1)
     if pads is None and attribute(node, "mode") == "constant":
         return None if node.outputs[0].dtype == _T.FLOAT else "computed pads may be negative"
     return "negative pads can crash it" if pads is not None and np.any(np.less(pads, 0)) else None
 
 
-@_rule("QuantizeLinear")
+@_rule("QuantizeLinear", "DequantizeLinear")
 def _quantize(node: ir.Node) -> str | None:
-    point = _constant(node, 2)
-    # It adds the zero point before rounding. Only with such a scale are ties exact, not noise.
-    odd = point is not None and np.any(point % 2) and _is_power_of_two(_constant(node, 1))
-    if odd or _is_computed(node, 1) or _is_computed(node, 2) or node.outputs[0].is_graph_output():
-        return "ties are rounded to another integer"
-    return None
+    if not _is_computed(node, 0) and node.op_type == "DequantizeLinear":
+        return None
+    if _is_computed(node, 1) or _is_computed(node, 2):
+        return "a computed scale or zero point"
+    return "blocks of activations" if attribute(node, "block_size") else None
 
 
 @_rule("DFT")
@@ -241,33 +273,14 @@ def _prelu(node: ir.Node) -> str | None:
     slope = _constant(node, 1)
     if slope is None:
         return "a computed slope may be broadcast wrongly"
+    if slope.ndim > (_rank(node, 0) or 0):
+        return "a slope with more axes than the data would lose them"
     by_channel = slope.ndim == 1 and slope.size > 1 and _rank(node, 0) != 2
     return "a slope for the last axis would be applied to the second" if by_channel else None
 
 
 def _is_power_of_two(array: np.ndarray | None) -> bool:
     return array is not None and bool(np.all(np.abs(np.frexp(array.astype(np.float64))[0]) == 0.5))
-
-
-@_rule("Div")
-def _division(node: ir.Node) -> str | None:
-    """It multiplies by the reciprocal, so 21 / 7 is a little over 3. Only rounding shows that."""
-    readers = [node] if _is_float(node.outputs[0]) else []
-    for _ in range(6):
-        readers = [reader for each in readers for reader in each.outputs[0].consumers()]
-        casts = [
-            r for r in readers if r.op_type in ("Cast", "CastLike") and not _is_float(r.outputs[0])
-        ]
-        if casts or any(r.op_type in ("Ceil", "Equal", "Floor", "Round") for r in readers):
-            return (
-                None
-                if _is_power_of_two(_constant(node, 1))
-                else "a quotient that is then rounded can be off by one"
-            )
-        readers = [
-            reader for reader in dict.fromkeys(readers) if reader.op_type in _KEEPS_WHOLE_NUMBERS
-        ]
-    return None
 
 
 @_rule("Mod", "Range")
@@ -282,6 +295,15 @@ def _counts_steps(node: ir.Node) -> str | None:
 def _top_k(node: ir.Node) -> str | None:
     indices = node.outputs[1]
     return "ties give other indices" if indices.uses() or indices.is_graph_output() else None
+
+
+@_rule("Conv")
+def _conv(node: ir.Node) -> str | None:
+    data, result = (value and value.shape for value in (node.inputs[0], node.outputs[0]))
+    strided = (attribute(node, "strides") or [1])[-1] > 1
+    if strided and data and result and len(data) > 3 and data[1] == 1 and result[-1] == 1:
+        return "one channel down to a single column is read wrongly"
+    return None
 
 
 @_rule("ConvTranspose")

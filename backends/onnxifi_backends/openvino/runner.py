@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +11,9 @@ import onnx_ir as ir
 import openvino as ov
 
 from onnxifi_backends.openvino.convert import TYPES
-from onnxifi_py import DeclinedError
+from onnxifi_backends.openvino.engine import cause
+from onnxifi_backends.openvino.ranges import ORDINARY
+from onnxifi_py import DeclinedError, keep_after_fork
 
 _NUMPY = {engine.get_type_name(): dtype.numpy() for dtype, engine in TYPES.items()}
 _LOWEST, _HIGHEST = np.array(-(2**31)), np.array(2**31 - 1)
@@ -45,25 +46,35 @@ def _layout(kind: Any) -> Callable[[np.ndarray], np.ndarray]:
 class Ports(NamedTuple):
     positions: list[int]  # of each of the engine's inputs among the region's
     passed_on: list[bool]  # for each output, whether it is just an input
-    flags_nan: bool  # whether an output after the region's is NaN if the engine may have lost one
-    guarded: bool  # whether the output before the receipt says if the others may be used
+    reasons: list[
+        str
+    ]  # for each figure in the output after the region's, what is wrong if it is large
+    exportable: bool
     threads: int
 
 
 class Runner:
     def __init__(self, compiled: Any, ports: Ports, memory: object) -> None:
         self.compiled = compiled
+        keep_after_fork(self)
         self.ports = ports
         self._memory = memory  # that the engine's constants point into
-        self._count = len(compiled.outputs) - 1
-        self._idle = [self._request()]  # one more for each thread that overlaps
+        self._count = len(compiled.outputs) - 1 - bool(ports.reasons)  # of the region's outputs
+        self._request = compiled.create_infer_request()
+        self._figures, self._receipt = (
+            np.zeros(len(ports.reasons), np.float32),
+            np.zeros(1, np.float32),
+        )
+        extras = [buffer for buffer in (self._figures, self._receipt) if buffer.size]
+        for index, buffer in enumerate(extras, self._count):
+            self._request.set_output_tensor(index, ov.Tensor(buffer, shared_memory=True))
         kinds = [port.get_element_type() for port in compiled.inputs]
         self._inputs = [
             (index, position, kind, _layout(kind))
             for index, (position, kind) in enumerate(zip(ports.positions, kinds, strict=True))
         ]
         self._fixed, self._varying = [], []
-        for index, port in enumerate(compiled.outputs[:-1]):
+        for index, port in enumerate(compiled.outputs[: self._count]):
             kind = port.get_element_type()
             dtype = _NUMPY[kind.get_type_name()]
             # It never fills a caller's buffer with a result that is just an input.
@@ -73,21 +84,12 @@ class Runner:
             else:
                 self._varying.append((index, dtype))
 
-    def _request(self) -> tuple[Any, np.ndarray]:
-        request, receipt = self.compiled.create_infer_request(), np.zeros(1, np.float32)
-        request.set_output_tensor(self._count, ov.Tensor(receipt, shared_memory=True))
-        return request, receipt
-
     def __call__(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        if not all(array.size for array in inputs):
-            raise DeclinedError("an empty tensor can crash it")
-        try:
-            request, receipt = self._idle.pop()
-        except IndexError:
-            request, receipt = self._request()
+        request, receipt = self._request, self._receipt
         tensors = []  # the request does not keep their memory alive
         for index, position, kind, layout in self._inputs:
-            array = inputs[position]
+            if not (array := inputs[position]).size:
+                raise DeclinedError("an empty tensor can crash it")
             tensors.append(tensor := ov.Tensor(layout(array), ov.Shape(array.shape), kind))
             request.set_input_tensor(index, tensor)
         outputs: list[Any] = [None] * self._count
@@ -100,29 +102,30 @@ class Runner:
             raise RuntimeError("the run ended early, and gave no error")
         for index, dtype in self._varying:  # the request reuses these buffers
             outputs[index] = request.get_output_tensor(index).data.view(dtype).copy()
-        self._idle.append((request, receipt))
-        if self.ports.guarded and not outputs.pop():
-            raise ValueError("an index is out of range, or a size too large to compute exactly")
-        if self.ports.flags_nan and any(map(math.isnan, outputs.pop().tolist())):
-            raise DeclinedError("it may turn a NaN into a number")
+        for reason, figure in zip(self.ports.reasons, self._figures.tolist()):  # noqa: B905
+            if not figure <= ORDINARY:  # nor is NaN
+                raise DeclinedError(reason)
         return outputs
 
 
 class Renewing:
-    """A run that fails leaves wrong shapes in a dynamic model, so a new one takes its place."""
+    """A run fails on shapes that do not fit, and leaves them in the model. A new one takes its place.
+
+    Runs take turns, as they would inside the engine, so that none uses a model that is spoilt.
+    """
 
     def __init__(self, build: Callable[[], Runner]) -> None:
         self._build = build
-        self._lock = threading.Lock()
+        self._turn = threading.Lock()
+        self._is_spoilt = False
         self.runner = build()
 
     def __call__(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        runner = self.runner
-        try:
-            return runner(*inputs)
-        except RuntimeError:
-            with self._lock:
-                if self.runner is runner:
-                    self.runner = self._build()
-                    raise
-        return self(*inputs)  # another thread's run had spoilt it
+        with self._turn:
+            if self._is_spoilt:
+                self.runner, self._is_spoilt = self._build(), False
+            try:
+                return self.runner(*inputs)
+            except RuntimeError as error:
+                self._is_spoilt = True
+                raise DeclinedError(f"it fails on these inputs: {cause(error)}") from error

@@ -21,6 +21,7 @@ from onnxifi_py.measure.kit.outcome import (
     NO_COMPILE,
     RIGHT,
     WRONG,
+    Finding,
 )
 from onnxifi_py.model.ops import is_random
 from onnxifi_py.model.subgraph import Subgraph
@@ -36,20 +37,19 @@ class _FoundError(Exception):
     """A status and its detail."""
 
 
-def attempt(backend: Backend, case: Case, tolerance: float) -> tuple[str, str, int]:
-    """The status, what lies behind it, and the feed at which it was found."""
+def attempt(backend: Backend, case: Case, tolerance: float) -> Finding:
     try:
         part = transform(case.model, backend, strict=True)
     except Exception as failure:
-        return CRASHED, gist(failure).partition(" Without strict")[0], 0
+        return Finding(CRASHED, gist(failure).partition(" Without strict")[0])
     if part.plan.reasons or len(part.regions) != 1:
-        return DECLINED, next((reasons[0] for reasons in part.plan.reasons.values()), ""), 0
+        return Finding(DECLINED, next((reasons[0] for reasons in part.plan.reasons.values()), ""))
     subgraph = part.regions[0].subgraph(part.placer.engines.fold)
     trial = _Attempt(backend, subgraph, case, 1e-14 if case.exact else tolerance)
     try:
-        return RIGHT, trial.run(), 0
+        return Finding(RIGHT, trial.run())
     except _FoundError as found:
-        return found.args[0], found.args[1], trial.turn
+        return Finding(found.args[0], found.args[1], trial.turn)
 
 
 class _Attempt:

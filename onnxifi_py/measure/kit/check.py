@@ -10,7 +10,9 @@ from onnxifi_py.backend.discovery import FALLBACK, Spec
 from onnxifi_py.backend.patterns import parse_pattern
 from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.measure.kit import seams
+from onnxifi_py.measure.kit.attempt import attempt
 from onnxifi_py.measure.kit.cases import TOLERANCE, Case
+from onnxifi_py.measure.kit.fuzz import campaign
 from onnxifi_py.measure.kit.node_tests import node_tests
 from onnxifi_py.measure.kit.outcome import (
     DECLINED,
@@ -30,7 +32,13 @@ _USUAL_OPSET = 21  # the newest that every engine and exporter has
 
 
 def check_backend(
-    backend: Spec, *, ops: Iterable[str] = (), tolerance: float | None = None, timeout: float = 20
+    backend: Spec,
+    *,
+    ops: Iterable[str] = (),
+    tolerance: float | None = None,
+    timeout: float = 20,
+    fuzz: int = 0,
+    seed: int = 0,
 ) -> Conformance:
     """Run ONNX's node tests for the ops that a backend claims, and the seams around them.
 
@@ -39,7 +47,14 @@ def check_backend(
         ops: Only these.
         tolerance: The largest error. Default: 1e-3, or 5e-2 for a backend of lower precision.
         timeout: Seconds after which a case counts as hung.
+        fuzz: Then try so many random graphs.
+        seed: That of the first of them.
     """
+    for word, number in (("fuzz", fuzz), ("seed", seed)):
+        if not isinstance(number, int) or number < 0:
+            raise OnnxifiError(
+                f"{word} must be a whole number that is not negative, not {number!r}."
+            )
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
         raise OnnxifiError(f"The timeout must be a number of seconds, not {timeout!r}.")
     tolerance = None if tolerance is None else checked_tolerance(tolerance)
@@ -67,7 +82,10 @@ def check_backend(
             more = [*seams.older(op, tests), *seams.elementwise_seams(op)]
             outcomes += _check_op(worker, tests + more, tolerance)
     untested = sorted(pending.keys() - {found.op for found in outcomes})
-    return Conformance(name, tolerance, outcomes, untested)
+    favoured = claimed.union(*(parse_pattern(text).ops for text in patterns))
+    seeds = range(seed, seed + fuzz)
+    fuzzed = campaign.fuzz(backend, favoured, seeds, tolerance, timeout) if fuzz else []
+    return Conformance(name, tolerance, outcomes, untested, fuzzed)
 
 
 def _check_op(worker: Worker, tests: list[Case], tolerance: float) -> list[Outcome]:
@@ -77,7 +95,7 @@ def _check_op(worker: Worker, tests: list[Case], tolerance: float) -> list[Outco
     for case in tests:  # which grows by the variations of one right case
         if case.dtype in deadly:
             continue
-        status, detail, turn = worker.attempt(case, tolerance)
+        status, detail, turn = worker.call(attempt, case, tolerance)
         failing = replace(case, feeds=case.feeds[turn:], expected=case.expected[turn:])
         outcomes.append(Outcome(case.op, case.dtype, status, detail, failing))
         if status == HUNG:

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.measure.kit.cases import Case
@@ -21,7 +21,13 @@ STATUSES = "declined", "right", "never computed", "failed to compile", "wrong", 
 DECLINED, RIGHT, NEVER_COMPUTED, NO_COMPILE, WRONG, CRASHED, HUNG = STATUSES
 
 
-@dataclass(frozen=True)
+class Finding(NamedTuple):
+    status: str
+    detail: str
+    turn: int = 0  # the request at which it was found
+
+
+@dataclass(frozen=True, eq=False)
 class Outcome:
     op: str
     type: str
@@ -40,6 +46,7 @@ class Conformance:
     tolerance: float
     outcomes: list[Outcome]  # one for each case
     untested: list[str]  # ops and patterns for which there is no case
+    fuzzed: list[Outcome] = field(default_factory=list)  # one for each graph, with its ops as `op`
 
     @property
     def by_op_and_type(self) -> list[Outcome]:
@@ -49,12 +56,15 @@ class Conformance:
 
     @property
     def faults(self) -> list[Outcome]:
-        return [found for found in self.by_op_and_type if found.is_fault]
+        """A fuzzed graph that never computed is none, since its data may all be special."""
+        fuzzed = (found for found in self.fuzzed if found.status != NEVER_COMPUTED)
+        return [found for found in (*self.by_op_and_type, *fuzzed) if found.is_fault]
 
     @property
     def ok(self) -> bool:
         """Whether it took some case, and got all that it took right."""
-        return not self.faults and any(found.status == RIGHT for found in self.outcomes)
+        outcomes = (*self.outcomes, *self.fuzzed)
+        return not self.faults and any(found.status == RIGHT for found in outcomes)
 
     def save_repro(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write a model for each fault, with its inputs and the right outputs. Returns the models."""
@@ -80,24 +90,27 @@ class Conformance:
         return sorted({case.op for case in faulty} - kept)
 
     def to_dict(self) -> dict[str, Any]:
-        results = [
-            {
+        def row(o: Outcome) -> dict[str, str]:
+            return {
                 "op": o.op,
                 "type": o.type,
                 "status": o.status,
                 "detail": o.detail,
                 "case": o.case.name,
             }
-            for o in self.by_op_and_type
-        ]
-        counts = Counter(found.status for found in self.outcomes)
+
+        fuzz = {
+            "graphs": _counts(self.fuzzed),
+            "findings": [row(found) for found in self.faults if found in self.fuzzed],
+        }
         return {
             "backend": self.backend,
             "ok": self.ok,
             "tolerance": self.tolerance,
-            "cases": {status: counts[status] for status in STATUSES},
-            "results": results,
+            "cases": _counts(self.outcomes),
+            "results": [*map(row, self.by_op_and_type)],
             "untested": self.untested,
+            "fuzz": fuzz if self.fuzzed else None,
         }
 
     def __repr__(self) -> str:
@@ -105,8 +118,6 @@ class Conformance:
         for found in self.by_op_and_type:
             types.setdefault((found.op, found.status), []).append(found.type)
         taken = {op for op, status in types if status != DECLINED}
-        counts = Counter(found.status for found in self.outcomes)
-        tally = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status])
         rows = [(*key, " ".join(names)) for key, names in types.items() if key[0] in taken]
         declined = {o.op: o.detail for o in reversed(self.outcomes) if o.op not in taken}
         rows += [
@@ -118,15 +129,28 @@ class Conformance:
             notes.append(
                 f"Right as onnxruntime has it, not as ONNX's test does: {count(alike, 'case')}"
             )
+        if self.fuzzed:
+            notes.append(f"Fuzzed {count(len(self.fuzzed), 'graph')}: {_tally(self.fuzzed)}")
         notes += [
             f"  {o.op} on {o.type}, in {o.case.name} (opset {o.case.opset}): {o.status}: {o.detail}"
             for o in self.faults
         ]
         problem = count(len(self.faults), "false claim") if taken else "it took no case"
         lines = [
-            f"Checked {self.backend} at a tolerance of {self.tolerance:g}: {tally or 'no cases'}",
+            f"Checked {self.backend} at a tolerance of {self.tolerance:g}: {_tally(self.outcomes) or 'no cases'}",
             *(table(("Op", "Outcome", "Types"), rows, "<<<") if rows else []),
             *notes,
             "OK: no false claim" if self.ok else f"FAILED: {problem}",
         ]
         return "\n".join(map(printable, lines))
+
+
+def _counts(outcomes: list[Outcome]) -> dict[str, int]:
+    counts = Counter(found.status for found in outcomes)
+    return {status: counts[status] for status in STATUSES}
+
+
+def _tally(outcomes: list[Outcome]) -> str:
+    return ", ".join(
+        f"{number:,} {status}" for status, number in _counts(outcomes).items() if number
+    )

@@ -7,14 +7,13 @@ import os
 import pickle
 import signal
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from onnxifi_py.backend.contract import rounds
 from onnxifi_py.backend.discovery import Spec, load_backend
 from onnxifi_py.errors import OnnxifiError, gist
-from onnxifi_py.measure.kit.attempt import attempt
-from onnxifi_py.measure.kit.cases import Case
-from onnxifi_py.measure.kit.outcome import CRASHED, HUNG
+from onnxifi_py.measure.kit.outcome import CRASHED, HUNG, Finding
 from onnxifi_py.partition.claims import patterns_of, supported_ops
 
 _STARTING = 60  # seconds that imports may take, beside the timeout
@@ -40,7 +39,8 @@ def _serve(pipe: Any, pickled: bytes) -> None:
         pipe.send(gist(error))
         return
     while True:
-        pipe.send(attempt(backend, *pipe.recv()))
+        function, arguments = pipe.recv()
+        pipe.send(function(backend, *arguments))
 
 
 class Worker:
@@ -75,15 +75,15 @@ class Worker:
         self._started = True
         return answer
 
-    def attempt(self, case: Case, tolerance: float) -> tuple[str, str, int]:
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """`function(backend, *arguments)`, or a Finding if the process dies or hangs in it."""
         if not self.alive:
             self.close()
             self._start()
         if not self._started:
             self.claims()
-        self._pipe.send((case, tolerance))
-        status, detail, *turn = self._receive(self._timeout)
-        return status, detail, sum(turn)
+        self._pipe.send((function, arguments))
+        return self._receive(self._timeout)
 
     @property
     def alive(self) -> bool:
@@ -98,9 +98,9 @@ class Worker:
         code = self._process.exitcode
         self.close()
         if code is None:
-            return HUNG, f"no answer in {seconds:g} s"
+            return Finding(HUNG, f"no answer in {seconds:g} s")
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return CRASHED, f"the process died ({cause})"
+        return Finding(CRASHED, f"the process died ({cause})")
 
     def close(self) -> None:
         self._process.kill()

@@ -1,0 +1,168 @@
+"""QuantizeLinear and DequantizeLinear as the arithmetic that defines them.
+
+The engine's own rounds ties differently, and its optimiser moves scales and zero points through
+pooling, normalisation and sums where that is wrong. Only a large product of 8-bit operands is
+left to its integer kernels, which are several times faster, and only where they do not saturate.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from onnxifi_py import Subgraph
+
+_BYTES = (TensorProto.INT8, TensorProto.UINT8)
+_INTEGERS = (*_BYTES, TensorProto.INT16, TensorProto.UINT16)
+_WORTH_INTEGERS = 256  # weights
+_IDLE = np.array(-np.inf, np.float32)  # the optimiser moves nothing past a Max with this
+
+
+class Lowering:
+    def __init__(self, graph: onnx.GraphProto, subgraph: Subgraph, integer_kernels: bool) -> None:
+        self._graph, self._subgraph = graph, subgraph
+        self._stored = {tensor.name: tensor for tensor in graph.initializer}
+        self._givers = {name: node for node in graph.node for name in node.output}
+        self._readers: dict[str, list[NodeProto]] = {}
+        self._constants = set(self._stored)
+        for node in graph.node:
+            for name in node.input:
+                self._readers.setdefault(name, []).append(node)
+            if self._constants.issuperset(filter(None, node.input)):
+                self._constants.update(node.output)
+        self._products = {
+            n.output[0] for n in graph.node if integer_kernels and self._is_integer_product(n)
+        }
+        self._nodes: list[NodeProto] = []
+
+    def apply(self) -> None:
+        for node in self._graph.node:
+            if node.output[0] in self._constants and node.op_type != "QuantizeLinear":
+                self._nodes.append(node)
+            elif node.op_type == "QuantizeLinear" and not self._ends_product(node):
+                self._quantize(node)
+            elif node.op_type == "DequantizeLinear" and not self._starts_product(node):
+                self._dequantize(node)
+            elif node.op_type == "DequantizeLinear":
+                self._feed_product(node)
+            elif node.output[0] in self._products:
+                self._fence_product(node)
+            else:
+                self._nodes.append(node)
+        nodes = [NodeProto.FromString(node.SerializeToString()) for node in self._nodes]
+        self._graph.ClearField("node")
+        self._graph.node.extend(nodes)
+
+    def _numbers(self, node: NodeProto, position: int) -> np.ndarray | None:
+        """A scale or a zero point, if it is a small constant. One that is omitted is 0."""
+        name = node.input[position] if position < len(node.input) else ""
+        if name in self._subgraph.weights:
+            return self._subgraph.weights[name].numpy()
+        if name in self._stored:
+            return numpy_helper.to_array(self._stored[name])
+        return None if name else np.zeros(())
+
+    def _is_per_tensor(self, node: NodeProto) -> bool:
+        found = self._numbers(node, 1), self._numbers(node, 2)
+        return all(each is not None and each.size == 1 for each in found) and bool(found[0] > 0)  # type: ignore[operator]
+
+    def _is_integer_product(self, node: NodeProto) -> bool:
+        sources = [self._givers.get(name) for name in node.input[:2]]
+        if node.op_type not in ("Conv", "Gemm", "MatMul") or not all(
+            source and source.op_type == "DequantizeLinear" for source in sources
+        ):
+            return False
+        data, weights = sources
+        assert data and weights
+        stored, points = self._stored.get(weights.input[0]), self._numbers(weights, 2)
+        return (
+            self._subgraph.element_type(node.output[0]) == TensorProto.FLOAT
+            and self._subgraph.element_type(data.input[0]) in _BYTES
+            and self._is_per_tensor(data)
+            and stored is not None
+            and stored.data_type == TensorProto.INT8
+            and math.prod(stored.dims) >= _WORTH_INTEGERS
+            and points is not None
+            and not points.any()
+        )
+
+    def _starts_product(self, node: NodeProto) -> bool:
+        readers = self._readers.get(node.output[0], ())
+        is_result = node.output[0] in self._subgraph.outputs
+        return not is_result and all(reader.output[0] in self._products for reader in readers)
+
+    def _ends_product(self, node: NodeProto) -> bool:
+        """Such a kernel adds the zero point before it rounds. An even one changes no tie, and only
+        a scale that is a power of two makes ties that are more than noise."""
+        if node.input[0] not in self._products or not self._is_per_tensor(node):
+            return False
+        scale, point = (float(np.sum(self._numbers(node, position))) for position in (1, 2))  # type: ignore[arg-type]
+        is_byte = self._subgraph.element_type(node.output[0]) in _BYTES
+        return is_byte and (point % 2 == 0 or math.frexp(scale)[0] != 0.5)
+
+    def _add(self, op: str, *operands: Any, gives: str = "", **attributes: Any) -> str:
+        names = [
+            name
+            if isinstance(name, str)
+            else self._add("Constant", value=numpy_helper.from_array(name))
+            for name in operands
+        ]
+        gives = gives or f"\1quantised{len(self._nodes)}"
+        self._nodes.append(helper.make_node(op, names, [gives], **attributes))
+        return gives
+
+    def _along_axis(self, node: NodeProto, position: int) -> str:
+        """A scale or zero point in float32, shaped to broadcast. The rules saw to it that it can be."""
+        value = self._add("Cast", node.input[position], to=TensorProto.FLOAT)
+        axis = next((item.i for item in node.attribute if item.name == "axis"), 1)
+        known = self._numbers(node, position)
+        if known is not None and known.size == 1:
+            return self._add("Reshape", value, np.zeros(0, np.int64))
+        rank = len(self._subgraph.shape(node.input[0]) or [1])
+        return self._add("Reshape", value, np.array([-1] + [1] * (rank - 1 - axis % rank)))
+
+    def _quantize(self, node: NodeProto) -> None:
+        kind = self._subgraph.element_type(node.output[0])
+        limits = np.iinfo(helper.tensor_dtype_to_np_dtype(kind))  # type: ignore[type-var]
+        x = self._add("Cast", node.input[0], to=TensorProto.FLOAT)
+        codes = self._add("Round", self._add("Div", x, self._along_axis(node, 1)))
+        if any(node.input[2:]):
+            codes = self._add("Add", codes, self._along_axis(node, 2))
+        codes = self._add("Max", codes, np.array(limits.min, np.float32))
+        codes = self._add("Min", codes, np.array(limits.max, np.float32))
+        self._add("Cast", codes, to=kind, gives=node.output[0])
+
+    def _dequantize(self, node: NodeProto) -> None:
+        if self._subgraph.element_type(node.input[0]) not in _INTEGERS:
+            self._nodes.append(node)
+            return
+        x = self._add("Cast", node.input[0], to=TensorProto.FLOAT)
+        if any(node.input[2:]):
+            x = self._add("Max", self._add("Sub", x, self._along_axis(node, 2)), _IDLE)
+        x = self._add("Max", self._add("Mul", x, self._along_axis(node, 1)), _IDLE)
+        kind = self._subgraph.element_type(node.output[0])
+        self._add("Cast", x, to=kind, gives=node.output[0])
+
+    def _feed_product(self, node: NodeProto) -> None:
+        """The optimiser takes codes only from a quantizer of its own, so give it one that is idle."""
+        giver = self._givers.get(node.input[0])
+        if not (giver and giver.op_type == "QuantizeLinear" and self._ends_product(giver)):
+            dtype = helper.tensor_dtype_to_np_dtype(self._subgraph.element_type(node.input[0]))
+            codes = self._add("Cast", node.input[0], to=TensorProto.FLOAT)
+            node.input[0] = self._add(
+                "QuantizeLinear", codes, np.ones((), np.float32), np.zeros((), dtype)
+            )
+        self._nodes.append(node)
+
+    def _fence_product(self, node: NodeProto) -> None:
+        """Keep its scales from being moved on, unless the kernel applies them as it quantises."""
+        result, readers = node.output[0], self._readers.get(node.output[0], [])
+        copy = NodeProto.FromString(node.SerializeToString())
+        self._nodes.append(copy)
+        if not all(r.op_type == "QuantizeLinear" and self._ends_product(r) for r in readers):
+            copy.output[0] = f"{result}\1unfenced"
+            self._add("Max", copy.output[0], _IDLE, gives=result)

@@ -1,0 +1,1 @@
+"""A differential fuzzer: random graphs and requests, against two oracles."""
