@@ -87,7 +87,19 @@ def _more_than_one_column(op: Any) -> Any:
     return ops.greater(ops.gather(ops.shape_of(result), rank(result) - 1, 0), np.int64(1))
 
 
+def _squeezes_ones(op: Any) -> Any:
+    """It would merge an axis of another length into the next."""
+    x, axes = op.input_value(0), constant(op.input_values()[-1])
+    if op.get_input_size() < 2 or axes is None or not rank(x):
+        return None
+    open_ = [
+        axis for axis in (axes.ravel() % rank(x)).tolist() if x.get_partial_shape()[axis].is_dynamic
+    ]
+    return ops.equal(ops.gather(ops.shape_of(x), open_, 0), np.int64(1)) if open_ else None
+
+
 _GUARDS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "Squeeze": (_squeezes_ones, "an axis to be squeezed is not of length 1"),
     "Convolution": (_more_than_one_column, "a convolution gives a single column"),
     **dict.fromkeys(
         ("Gather", "GatherElements", "GatherND", "ScatterElementsUpdate", "ScatterNDUpdate"),

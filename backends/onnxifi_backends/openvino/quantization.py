@@ -19,6 +19,7 @@ from onnxifi_py import Subgraph
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
 _INTEGERS = (*_BYTES, TensorProto.INT16, TensorProto.UINT16)
 _WORTH_INTEGERS = 256  # weights
+_ONE = np.ones((), np.float32)
 _IDLE = np.array(-np.inf, np.float32)  # the optimiser moves nothing past a Max with this
 
 
@@ -38,22 +39,22 @@ class Lowering:
             n.output[0] for n in graph.node if integer_kernels and self._is_integer_product(n)
         }
         self._nodes: list[NodeProto] = []
+        self._in_floats: dict[str, str] = {}  # codes that are at hand before their Cast
+        self._for_kernels: dict[str, str] = {}  # as uint8, from the engine's own quantizer
 
     def apply(self) -> None:
         for node in self._graph.node:
-            if node.output[0] in self._constants and node.op_type != "QuantizeLinear":
-                self._nodes.append(node)
-            elif node.op_type == "QuantizeLinear" and not self._ends_product(node):
+            if node.op_type == "QuantizeLinear" and not self._ends_product(node):
                 self._quantize(node)
-            elif node.op_type == "DequantizeLinear" and not self._starts_product(node):
+            elif node.op_type == "QuantizeLinear":
+                self._quantize_in_kernel(node)
+            elif node.op_type == "DequantizeLinear" and node.output[0] not in self._constants:
                 self._dequantize(node)
-            elif node.op_type == "DequantizeLinear":
-                self._feed_product(node)
             elif node.output[0] in self._products:
-                self._fence_product(node)
+                self._product(node)
             else:
                 self._nodes.append(node)
-        nodes = [NodeProto.FromString(node.SerializeToString()) for node in self._nodes]
+        nodes = [*map(_copied, self._nodes)]
         self._graph.ClearField("node")
         self._graph.node.extend(nodes)
 
@@ -67,8 +68,10 @@ class Lowering:
         return None if name else np.zeros(())
 
     def _is_per_tensor(self, node: NodeProto) -> bool:
-        found = self._numbers(node, 1), self._numbers(node, 2)
-        return all(each is not None and each.size == 1 for each in found) and bool(found[0] > 0)  # type: ignore[operator]
+        found = (self._numbers(node, position) for position in (1, 2))
+        return (
+            all(each is not None and each.size == 1 for each in found) and self._scalar(node, 1) > 0
+        )
 
     def _is_integer_product(self, node: NodeProto) -> bool:
         sources = [self._givers.get(name) for name in node.input[:2]]
@@ -90,17 +93,12 @@ class Lowering:
             and not points.any()
         )
 
-    def _starts_product(self, node: NodeProto) -> bool:
-        readers = self._readers.get(node.output[0], ())
-        is_result = node.output[0] in self._subgraph.outputs
-        return not is_result and all(reader.output[0] in self._products for reader in readers)
-
     def _ends_product(self, node: NodeProto) -> bool:
         """Such a kernel adds the zero point before it rounds. An even one changes no tie, and only
         a scale that is a power of two makes ties that are more than noise."""
         if node.input[0] not in self._products or not self._is_per_tensor(node):
             return False
-        scale, point = (float(np.sum(self._numbers(node, position))) for position in (1, 2))  # type: ignore[arg-type]
+        scale, point = (self._scalar(node, position) for position in (1, 2))
         is_byte = self._subgraph.element_type(node.output[0]) in _BYTES
         return is_byte and (point % 2 == 0 or math.frexp(scale)[0] != 0.5)
 
@@ -134,35 +132,66 @@ class Lowering:
             codes = self._add("Add", codes, self._along_axis(node, 2))
         codes = self._add("Max", codes, np.array(limits.min, np.float32))
         codes = self._add("Min", codes, np.array(limits.max, np.float32))
+        self._in_floats[node.output[0]] = codes
         self._add("Cast", codes, to=kind, gives=node.output[0])
+
+    def _offset(self, codes: str) -> int:
+        """What makes the codes unsigned, as its kernels need them."""
+        return 128 * (self._subgraph.element_type(codes) == TensorProto.INT8)
+
+    def _unsigned_grid(self, node: NodeProto, codes: str) -> tuple[np.ndarray, np.ndarray]:
+        scale, point = (self._scalar(node, position) for position in (1, 2))
+        return np.array(scale, np.float32), np.array(point + self._offset(codes), np.uint8)
+
+    def _scalar(self, node: NodeProto, position: int) -> float:
+        numbers = self._numbers(node, position)
+        assert numbers is not None
+        return float(numbers.item())
+
+    def _quantize_in_kernel(self, node: NodeProto) -> None:
+        codes = node.output[0]
+        unsigned = self._add("QuantizeLinear", node.input[0], *self._unsigned_grid(node, codes))
+        floats = self._add(
+            "DequantizeLinear", unsigned, _ONE, np.array(self._offset(codes), np.uint8)
+        )
+        self._for_kernels[codes], self._in_floats[codes] = unsigned, self._add("Max", floats, _IDLE)
+        self._add(
+            "Cast", self._in_floats[codes], to=self._subgraph.element_type(codes), gives=codes
+        )
+
+    def _as_floats(self, codes: str) -> str:
+        return self._in_floats.get(codes) or self._add("Cast", codes, to=TensorProto.FLOAT)
 
     def _dequantize(self, node: NodeProto) -> None:
         if self._subgraph.element_type(node.input[0]) not in _INTEGERS:
             self._nodes.append(node)
             return
-        x = self._add("Cast", node.input[0], to=TensorProto.FLOAT)
+        x = self._as_floats(node.input[0])
         if any(node.input[2:]):
             x = self._add("Max", self._add("Sub", x, self._along_axis(node, 2)), _IDLE)
         x = self._add("Max", self._add("Mul", x, self._along_axis(node, 1)), _IDLE)
         kind = self._subgraph.element_type(node.output[0])
         self._add("Cast", x, to=kind, gives=node.output[0])
 
-    def _feed_product(self, node: NodeProto) -> None:
-        """The optimiser takes codes only from a quantizer of its own, so give it one that is idle."""
-        giver = self._givers.get(node.input[0])
-        if not (giver and giver.op_type == "QuantizeLinear" and self._ends_product(giver)):
-            dtype = helper.tensor_dtype_to_np_dtype(self._subgraph.element_type(node.input[0]))
-            codes = self._add("Cast", node.input[0], to=TensorProto.FLOAT)
-            node.input[0] = self._add(
-                "QuantizeLinear", codes, np.ones((), np.float32), np.zeros((), dtype)
+    def _product(self, node: NodeProto) -> None:
+        node, dequantizer = _copied(node), self._givers[node.input[0]]
+        codes, result = dequantizer.input[0], node.output[0]
+        if codes not in self._for_kernels:  # it takes codes only from a quantizer of its own
+            offset = np.array(self._offset(codes), np.uint8)
+            self._for_kernels[codes] = self._add(
+                "QuantizeLinear", self._as_floats(codes), _ONE, offset
             )
+        grid = self._unsigned_grid(dequantizer, codes)
+        node.input[0] = self._add("DequantizeLinear", self._for_kernels[codes], *grid)
         self._nodes.append(node)
+        # Keep its scales from being moved on, unless the kernel applies them as it quantises.
+        readers = self._readers.get(result, [])
+        if not all(
+            each.op_type == "QuantizeLinear" and self._ends_product(each) for each in readers
+        ):
+            node.output[0] = f"{result}\1unfenced"
+            self._add("Max", node.output[0], _IDLE, gives=result)
 
-    def _fence_product(self, node: NodeProto) -> None:
-        """Keep its scales from being moved on, unless the kernel applies them as it quantises."""
-        result, readers = node.output[0], self._readers.get(node.output[0], [])
-        copy = NodeProto.FromString(node.SerializeToString())
-        self._nodes.append(copy)
-        if not all(r.op_type == "QuantizeLinear" and self._ends_product(r) for r in readers):
-            copy.output[0] = f"{result}\1unfenced"
-            self._add("Max", copy.output[0], _IDLE, gives=result)
+
+def _copied(node: NodeProto) -> NodeProto:
+    return NodeProto.FromString(node.SerializeToString())

@@ -65,7 +65,8 @@ def _never_true(op: Any) -> Any:
 def _truncate(op: Any) -> Any:
     """A conversion that is fused into another kernel rounds to the nearest integer."""
     x, kind = op.input_value(0), op.get_output_element_type(0)
-    if not (is_float(x) and kind.is_integral_number()) or constant(x) is not None:
+    is_whole = x.get_node().get_type_name() == "FakeQuantize" or constant(x) is not None
+    if is_whole or not (is_float(x) and kind.is_integral_number()):
         return None
     return ops.convert(ops.select(ops.less(x, like(0, x)), ops.ceiling(x), ops.floor(x)), kind)
 

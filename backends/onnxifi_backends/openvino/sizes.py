@@ -140,15 +140,6 @@ def _scatter_nd(op: Any) -> None:
         _require(op, 2, ops.equal(wanted, ops.shape_of(updates)))
 
 
-def _squeeze(op: Any) -> None:
-    axes = constant(op.input_value(1)) if op.get_input_size() > 1 else None
-    if axes is not None and any(_size(op, 0, axis).is_dynamic for axis in axes.ravel().tolist()):
-        sizes = ops.gather(
-            ops.shape_of(op.input_value(0)), axes.ravel() % rank(op.input_value(0)), 0
-        )
-        _require(op, 0, ops.equal(sizes, np.int64(1)))
-
-
 def _recurrent(op: Any) -> None:
     weights = 4 if op.get_type_name() == "LSTMSequence" else 3
     _pin(op, 0, 2, _size(op, weights, 2))
@@ -169,5 +160,4 @@ _PINS: dict[str, Callable[[Any], None]] = {
     "RNNSequence": _recurrent,
     "ScatterElementsUpdate": _elements,
     "ScatterNDUpdate": _scatter_nd,
-    "Squeeze": _squeeze,
 }

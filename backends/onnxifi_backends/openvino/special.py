@@ -150,7 +150,7 @@ class _Watcher:
         elif self._narrow or not axes.size:
             self.figures.append(ops.abs(ops.reduce_mean(value, axes)))
         else:
-            self.figures.append(ops.reduce_l1(value, axes))
+            self.figures.append(ops.reduce_l2(value, axes))
 
     def _limit(self, value: Any, limit: float) -> None:
         if self._range(value).size > limit and not self._narrow:
