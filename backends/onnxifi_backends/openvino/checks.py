@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import openvino.opset13 as ops
 
-from onnxifi_backends.openvino.graph import constant, rank
+from onnxifi_backends.openvino.graph import constant, is_float, rank
 from onnxifi_backends.openvino.ranges import ORDINARY
 
 SPECIAL = "a value is not finite, or is huge"
@@ -29,11 +29,32 @@ def add_checks(model: Any, special: list[Any]) -> list[str]:
             passes = ops.reduce_logical_and(flat, [0])
             figures.append(ops.select(passes, np.float32(0), np.float32(2 * ORDINARY)))
             reasons.append(reason)
+    if shapes := [
+        ops.shape_of(op.output(0)) for op in model.get_ordered_ops() if _may_be_empty(op)
+    ]:
+        has_elements = ops.greater(ops.reduce_min(ops.concat(shapes, 0), [0]), np.int64(0))
+        figures.append(ops.select(has_elements, np.float32(0), np.float32(2 * ORDINARY)))
+        reasons.append("an input is so small that a result is empty")
     if figures:
         model.add_results([ops.result(ops.concat([ops.unsqueeze(each, 0) for each in figures], 0))])
     # The engine copies a constant to the caller only when all else is done.
     model.add_results([ops.result(ops.constant(np.ones(1, np.float32)))])
     return reasons
+
+
+def _may_be_empty(op: Any) -> bool:
+    """Whether small inputs can leave it no result. What follows is then not to be trusted."""
+    kind = op.get_type_name()
+    if op.get_output_partial_shape(0).is_static and 0 not in op.get_output_shape(0):
+        return False
+    if kind.endswith(("Convolution", "Pool")):
+        settings = op.get_attributes()
+        kernel = settings.get("kernel") or op.get_input_partial_shape(1).get_max_shape()
+        pads = np.add(settings["pads_begin"], settings["pads_end"])
+        reach = (np.array(list(kernel)[-len(pads) :]) - 1) * settings.get("dilations", 1)
+        return bool(np.any(reach > pads))
+    is_resize = kind == "Interpolate" or (kind == "Range" and is_float(op.output(0)))
+    return is_resize or kind.endswith("BackpropData")
 
 
 def _indices_in_range(op: Any) -> Any:

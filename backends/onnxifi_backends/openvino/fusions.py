@@ -43,23 +43,27 @@ _HOSTS = _CONVOLUTIONS | {
     *"AvgPool Einsum FakeQuantize GroupNormalization Interpolate MVN MatMul MaxPool NormalizeL2".split(),
     *(f"Reduce{kind}" for kind in "L1 L2 Max Mean Min Prod Sum".split()),
 }
+_TRUSTED_HOSTS = _CONVOLUTIONS | {"MatMul"}  # to find the axis of the channels
 
 
 def prevent_wrong_fusions(model: Any, rounded_later: Sequence[bool]) -> None:
     """`rounded_later` says for each output whether a comparison or a rounding follows it."""
-    constants: set[int] = set()
+    constants: set[int] = set()  # or so they may be, once shapes are known
     hosts: dict[int, str] = {}  # for each node, the kind of kernel that it could be appended to
     for op in model.get_ordered_ops():
         kind, key = op.get_type_name(), op.get_instance_id()
         sources = [value.get_node().get_instance_id() for value in op.input_values()]
-        if kind == "Constant" or (sources and constants.issuperset(sources)):
+        if kind in ("Constant", "ShapeOf") or (sources and constants.issuperset(sources)):
             constants.add(key)
             continue
         if kind in _CONVOLUTIONS:
             _keep_factor_out(op, constants)
         if kind in _HOSTS:
             hosts[key] = kind
-        elif kind not in MOVES and is_float(op.output(0)):
+        elif kind in MOVES:
+            if sources[0] in hosts:  # the move may turn out to be idle
+                hosts[key] = kind
+        elif is_float(op.output(0)):
             host = next((hosts[source] for source in sources if source in hosts), None)
             fixed = [source in constants for source in sources]
             scales = (kind in _ARITHMETIC or kind == "PRelu") and any(fixed)
@@ -100,11 +104,13 @@ def _separate_constant(op: Any, position: int, host: str | None) -> bool:
         _block(op, 1 - position)
         return True
     if axes := _varying_axes(fixed, rank(result)):
-        channels = rank(result) - 1 if host in ("Einsum", "MatMul") else 1
-        if not host or (
-            axes == [channels]
-            and data.get_partial_shape()[channels] == result.get_partial_shape()[channels]
-        ):
+        channels = rank(result) - 1 if host == "MatMul" else 1
+        same = (
+            data.get_partial_shape()[channels] == result.get_partial_shape()[channels]
+            if axes == [channels]
+            else False
+        )
+        if not host or (same and host in _TRUSTED_HOSTS):
             return False
         _block(op, 1 - position)
         return True

@@ -86,8 +86,10 @@ class Lowering:
             self._subgraph.element_type(node.output[0]) == TensorProto.FLOAT
             and self._subgraph.element_type(data.input[0]) in _BYTES
             and self._is_per_tensor(data)
+            and len(self._subgraph.shape(node.input[0]) or ()) > 1
             and stored is not None
             and stored.data_type == TensorProto.INT8
+            and len(stored.dims) > 1
             and math.prod(stored.dims) >= _WORTH_INTEGERS
             and points is not None
             and not points.any()
@@ -160,7 +162,10 @@ class Lowering:
         )
 
     def _as_floats(self, codes: str) -> str:
-        return self._in_floats.get(codes) or self._add("Cast", codes, to=TensorProto.FLOAT)
+        if codes not in self._in_floats:
+            floats = self._add("Cast", codes, to=TensorProto.FLOAT)
+            self._in_floats[codes] = self._add("Max", floats, _IDLE)
+        return self._in_floats[codes]
 
     def _dequantize(self, node: NodeProto) -> None:
         if self._subgraph.element_type(node.input[0]) not in _INTEGERS:

@@ -47,7 +47,11 @@ def pin_broadcast_sizes(graph: onnx.GraphProto, subgraph: Subgraph) -> None:
         first = len(shape) - len(given) if axis in (None, -1) else axis
         target = np.zeros(len(shape), np.int64)
         for place, size in enumerate(given, first):
-            if isinstance(size, int) and size > 1 and not isinstance(shape[place], int):
+            if (
+                isinstance(size, int)
+                and (size > 1 or "Gelu" in node.op_type)
+                and not isinstance(shape[place], int)
+            ):
                 target[place] = size
         by_group = node.op_type == "GroupNormalization" and _opset(subgraph) < 21
         if target.any() and not by_group and (axis in (None, -1) or len(given) == 1):

@@ -122,7 +122,12 @@ class _Watcher:
         passes_on = kind == "Constant" or kind in _CARRY_MASKS - {"Add"} or kind == "Result"
         if undefined or (too_large and not passes_on):
             # An operand that cannot be negative may be tiny, and the engine flushes that to zero.
-            harmless = kind in _PARTIAL and key in self._passed_on and operands[-1].low < 0
+            harmless = (
+                kind in _PARTIAL
+                and key in self._passed_on
+                and operands[-1].low < 0
+                and constant(sources[-1]) is None
+            )
             if is_float(op.output(0)) and not harmless:
                 self._watch(op.output(0), maskable)
             low = -math.inf if maskable and is_float(op.output(0)) else -ORDINARY

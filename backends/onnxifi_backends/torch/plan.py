@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from onnxifi_backends.torch.region import Call
+from onnxifi_backends.torch.special import NEED_ELEMENTS, is_special, watched
 from onnxifi_backends.torch.transfer import HOST, upload
 from onnxifi_py import Program, Step, Subgraph
 
@@ -28,7 +29,8 @@ class Level(enum.IntEnum):
 class Plan:
     """A value has one key for each form that it is needed in: where it lies, and in which type.
 
-    `outputs` are the region's, followed by flags that are true if an index was out of range.
+    `outputs` are the region's, followed by flags that are true if an index was out of range, or
+    if the run met special data.
     """
 
     def __init__(
@@ -54,8 +56,15 @@ class Plan:
             self._keys[tensor.name] = key = f"{tensor.name}\0host"
             self._add(partial(_loaded, read), [], [key])
         flags: dict[str, list[str]] = {}
-        for call in calls:
-            self._place(call, flags)
+        masks = watched(subgraph, calls)
+        self.needs_elements = any(call.op in NEED_ELEMENTS for call in calls)
+        for call in (None, *calls):
+            if call:
+                self._place(call, flags)
+            for name in filter(masks.__contains__, call.outputs if call else subgraph.inputs):
+                flag = f"{self._keys[name]}\0special"
+                self._add(partial(is_special, is_mask=masks[name]), [self._keys[name]], [flag])
+                flags.setdefault(self._side(name), []).append(flag)
         finished = (
             self._converted(self._widened(self._keys[n]), _contiguous) for n in subgraph.outputs
         )

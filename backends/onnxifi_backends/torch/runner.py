@@ -15,7 +15,7 @@ from onnxifi_backends.torch.plan import Level, Plan
 from onnxifi_backends.torch.precision import as_asked
 from onnxifi_backends.torch.replay import Replay, has_room
 from onnxifi_backends.torch.transfer import HOST, download, upload, wrapped
-from onnxifi_py import Subgraph
+from onnxifi_py import DeclinedError, Subgraph
 
 Run = Callable[..., Sequence[Any]]
 
@@ -53,10 +53,18 @@ class Runner:
 
     def __call__(self, *inputs: Any) -> list[Any]:
         tensors = [*map(upload, inputs, self._homes)]
-        with self._settings():
-            results = self._choose(tensors)(*tensors)
+        has_empty = not all(map(Tensor.numel, tensors))
+        if has_empty and self._plan.needs_elements:
+            raise DeclinedError("an input is empty")
+        try:
+            with self._settings():
+                results = self._choose(tensors)(*tensors)
+        except (RuntimeError, IndexError) as error:
+            if has_empty:
+                raise DeclinedError("an input is empty") from error
+            raise
         if any(map(bool, results[len(self._stays) :])):
-            raise IndexError("an index is out of range")
+            raise DeclinedError("an index is out of range, or a value is not finite or is huge")
         taken, outputs = _storages(tensors), []
         for tensor, stays in zip(results, self._stays, strict=False):
             memory = tensor.untyped_storage().data_ptr()

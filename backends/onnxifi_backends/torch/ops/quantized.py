@@ -15,6 +15,8 @@ from onnxifi_backends.torch.ops.table import FLOATS, FP8, INTEGERS, constant, ha
 
 def along(scale: Tensor, x: Tensor, axis: int) -> Tensor:
     """One number for the tensor or for each entry of an axis, shaped to broadcast."""
+    if scale.numel() != 1 and scale.numel() != x.shape[axis]:
+        raise ValueError("there is not one scale for each entry of the axis")
     return (
         scale.reshape(())
         if scale.numel() == 1

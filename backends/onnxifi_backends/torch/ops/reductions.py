@@ -114,13 +114,13 @@ def _layer_norm(
     shape = x.shape[axis:]
     if scale.shape == shape and (bias is None or bias.shape == shape):
         return nn.layer_norm(x, shape, scale, bias, epsilon)
-    scaled = nn.layer_norm(x, shape, eps=epsilon) * scale
-    return scaled if bias is None else scaled + bias
+    scaled = nn.layer_norm(x, shape, eps=epsilon) * scale.expand_as(x)
+    return scaled if bias is None else scaled + bias.expand_as(x)
 
 
 @op("RMSNormalization", types=FLOATS, ignored=("stash_type",))
 def _rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float) -> Tensor:
-    return nn.rms_norm(x, x.shape[axis:], eps=epsilon).to(scale.dtype) * scale
+    return nn.rms_norm(x, x.shape[axis:], eps=epsilon).to(scale.dtype) * scale.expand_as(x)
 
 
 @op(

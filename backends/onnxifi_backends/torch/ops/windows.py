@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onnxifi_backends.torch.ops.layout import pad
 from onnxifi_backends.torch.ops.table import FLOATS, op
-from onnxifi_py import attribute
+from onnxifi_py import DeclinedError, attribute
 
 Sizes = Sequence[int]
 
@@ -35,6 +35,12 @@ def _window(
     elif auto_pad == "VALID" or not pads:
         pads = [0] * 2 * rank
     return strides, dilations, list(pads[:rank]), list(pads[rank:])
+
+
+def _require_room(x: Tensor, kernel: Sizes, dilations: Sizes, before: Sizes, after: Sizes) -> None:
+    for size, width, step, *pads in zip(x.shape[2:], kernel, dilations, before, after, strict=True):
+        if size + sum(pads) <= (width - 1) * step:
+            raise DeclinedError("the window is larger than the input")
 
 
 def _padded(x: Tensor, before: Sizes, after: Sizes, fill: float = 0) -> Tensor:
@@ -114,7 +120,9 @@ def _conv_transpose(
         slice(first, size - last)
         for first, last, size in zip(before, after, y.shape[2:], strict=True)
     )
-    return y[(..., *crop)]
+    if not (cropped := y[(..., *crop)]).numel():
+        raise DeclinedError("the padding leaves no result")
+    return cropped
 
 
 @op("MaxPool", any_float=True, ignored=("storage_order",), **_WINDOW)
@@ -129,6 +137,7 @@ def _max_pool(
     ceil_mode: int = 0,
 ) -> Tensor:
     strides, dilations, before, after = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    _require_room(x, kernel_shape, dilations, before, after)
     if not _is_native(kernel_shape, before, after):
         x, before = _padded(x, before, after, -torch.inf), [0] * len(before)
     pool = getattr(nn, f"max_pool{len(before)}d")
@@ -146,7 +155,8 @@ def _average_pool(
     ceil_mode: int = 0,
     count_include_pad: int = 0,
 ) -> Tensor:
-    strides, _, before, after = _window(x, kernel_shape, strides, (), pads, auto_pad)
+    strides, steps, before, after = _window(x, kernel_shape, strides, (), pads, auto_pad)
+    _require_room(x, kernel_shape, steps, before, after)
     pool, dtype = getattr(nn, f"avg_pool{len(before)}d"), x.dtype
     x = x.float() if dtype.itemsize == 2 and x.ndim == 5 else x  # the processor has no such kernel
     if _is_native(kernel_shape, before, after) and all(map(int.__ge__, x.shape[2:], kernel_shape)):

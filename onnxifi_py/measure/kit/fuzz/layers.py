@@ -17,7 +17,7 @@ def _window(d: Draft, x: Value, *, dilates: bool = True) -> dict[str, Any]:
     axes = range(x.rank - 2)
     kernel = [d.pick(1, 2, 3, 3) for _ in axes]
     settings: dict[str, Any] = {"kernel_shape": kernel, "strides": [d.pick(1, 1, 2) for _ in axes]}
-    if d.chance(0.15):
+    if d.chance(0.2) and all(map(int.__ge__, kernel, settings["strides"])):
         return settings | {"auto_pad": d.pick("SAME_UPPER", "SAME_LOWER", "VALID")}
     if dilates and d.chance(0.2):
         settings["dilations"] = [d.pick(1, 2) for _ in axes]

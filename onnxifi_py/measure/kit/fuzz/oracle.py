@@ -182,8 +182,8 @@ class Oracle:
         relative = max(
             _ROUNDING[result.dtype.name], self._tolerance / 10 * (self._tolerance > 1e-3)
         )
-        if numbers.random() < 0.3:  # as engines flush what is too small to be normal
-            return np.where(np.abs(result) < 2e-38, result.dtype.type(0), result)
+        if numbers.random() < 0.3:  # as engines flush what is too small to be normal, or to matter
+            return np.where(np.abs(result) < 2e-38 + relative * size, result.dtype.type(0), result)
         return np.asarray(
             result + relative * size * numbers.uniform(-1, 1, result.shape), result.dtype
         )
