@@ -4,8 +4,42 @@ import onnxifi_py  # noqa: F401  (first, so that the engines' telemetry is off)
 import onnxruntime
 import pytest
 
+from onnxifi_py import DeclinedError
+from onnxifi_py.runtime.offloaded import OffloadedPiece
+
 pytest.register_assert_rewrite("helpers")
 onnxruntime.set_default_logger_severity(4)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--declining",
+        action="store_true",
+        help="Make OpenVINO decline every run. Each test of offloading to it must then fail.",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """The fallback makes a dead backend look right, so fail a test in which a region only declined."""
+    fell_back, fall_back = set(), OffloadedPiece._fall_back
+
+    def watched(piece, *arguments):
+        fell_back.add(piece)
+        return fall_back(piece, *arguments)
+
+    def decline(*_):
+        raise DeclinedError("it was made to")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OffloadedPiece, "_fall_back", watched)
+        if item.config.getoption("--declining"):
+            patch.setattr("onnxifi_backends.openvino.runner.Runner.__call__", decline)
+        result = yield
+    if not item.get_closest_marker("declines"):
+        idle = [p.stats() for p in fell_back if p.offloaded and p.fallback_runs and not p.runs]
+        assert not idle, "a region never computed"
+    return result
 
 
 @pytest.fixture(autouse=True)

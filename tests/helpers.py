@@ -95,8 +95,11 @@ class Toy(Backend):
         return run
 
 
-def survives(model, backend, *feeds, regions, **options):
-    """Cut the model into so many regions, and get the same answers in every way of running it."""
+def survives(model, backend, *feeds, regions, declined=0, **options):
+    """Cut the model into so many regions, and get the same answers in every way of running it.
+
+    The backends compute every run of a region but for so many that are `declined`.
+    """
     before = model.SerializeToString()
     part = transform(model, backend, strict=True, **options)
     assert model.SerializeToString() == before
@@ -113,7 +116,20 @@ def survives(model, backend, *feeds, regions, **options):
         for session in (*sessions, stock(part.model)):
             assert_same(session.run(None, feed), expected)
     assert [len(session.regions) for session in sessions] == [regions, regions]
+    for session in sessions:
+        assert sum(missed for _, missed in counts(session)) == declined
     return part
+
+
+def counts(session):
+    """For each region, its runs on the backend and on the fallback."""
+    return [(region["runs"], region["fallback_runs"]) for region in session.stats()["regions"]]
+
+
+def unoptimised(model):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
 def placed(part):
@@ -134,5 +150,7 @@ class Finished:
 def python(code, **environment):
     """Run code in a new interpreter."""
     env = {k: v for k, v in (os.environ | environment).items() if v is not None}
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=env)
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=env, timeout=600
+    )
     return Finished(done.returncode, done.stdout, done.stderr)

@@ -7,10 +7,8 @@ import pytest
 from onnxruntime.tools.mobile_helpers import usability_checker
 
 import corpus
-from helpers import relative_error, stock
+from helpers import counts, relative_error, stock
 from onnxifi_py import Session, transform
-
-AMPLIFY_ROUNDING = ("kokoro", "minilm_int8")  # so far that onnxruntime differs from itself
 
 
 def same_answers(name, part):
@@ -18,7 +16,8 @@ def same_answers(name, part):
     expected = stock(corpus.path(name)).run(None, feed)
     results = session.run(None, feed)
     assert len(session.regions) == len(part.regions)
-    if name in AMPLIFY_ROUNDING:
+    assert not any(missed for _, missed in counts(session))
+    if name == "kokoro":  # it amplifies rounding, so far that onnxruntime differs from itself
         assert [r.shape for r in results] == [e.shape for e in expected]
     else:
         assert max(map(relative_error, results, expected)) < 1e-4
@@ -45,15 +44,16 @@ def test_openvino_gives_onnxruntimes_answers(name, cut_up):
     deny = corpus.MODELS[name].common_ops if cut_up else ()
     part = transform(corpus.path(name), deny=deny, strict=True)
     denied = sum(part.costs.flops(n) for n in part.source.nodes.values() if n.op in deny)
-    assert part.totals.flops_offloaded >= 0.95 * (part.totals.flops - denied)
+    if name == "minilm_int8":  # dynamically quantised
+        assert not part.regions
+    else:
+        assert part.totals.flops_offloaded >= 0.95 * (part.totals.flops - denied)
     if name in ("minilm", "vit", "distilgpt2") and not cut_up:
         assert len(part.regions) <= 3
         assert part.totals.flops_offloaded >= 0.99 * part.totals.flops
     expected = same_answers(name, part)
     if name == "kokoro":  # it takes the sine of large phases, and the angle of spectra near zero
         same_answers_by_region(name, transform(corpus.path(name), deny=[*deny, "Sin", "STFT"]))
-    elif name in AMPLIFY_ROUNDING:
-        same_answers_by_region(name, part)
     part.save("out.onnx")
     onnx.checker.check_model("out.onnx", full_check=name != "kokoro")  # which fails it uncut too
     options = onnxruntime.SessionOptions()

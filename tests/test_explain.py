@@ -175,3 +175,14 @@ def test_names_stay_text_on_the_page(partition):
     )
     assert (images, details.count(name)) == (0, 2)
     assert "http://" not in Path("p.html").read_text().replace("https://", "http://")
+
+
+def test_many_reasons_for_one_op_are_weighed_together():
+    class Wordy(Toy):
+        def why_unsupported(self, node):
+            return f"{node.name} is too wide" if node.op_type == "Tanh" else None
+
+    part = transform(chain(*["Neg", "Tanh"] * 20, "Neg"), Wordy("Neg", "Tanh"))
+    ((blocker,), (fix,)) = part.blockers, part.fixes
+    assert (blocker.nodes, blocker.regions_saved, fix.regions) == (20, 20, 1)
+    assert blocker.reason == "20 reasons, such as: n1 is too wide"

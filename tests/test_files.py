@@ -209,3 +209,24 @@ def test_a_large_file_that_is_cut_short_is_called_so(lost):
     Path("m.onnx").write_bytes(large_inline().SerializeToString()[:-lost])
     with pytest.raises(OnnxifiError, match="truncated"):
         transform("m.onnx")
+
+
+@pytest.mark.parametrize("stores", [("blobs/1a", "blobs/2b"), ("repo/blobs", "blobs/2b")])
+def test_files_linked_into_the_blobs_that_all_repositories_share(stores):
+    expected = external("saved/m.onnx")
+    os.makedirs("repo/snapshots/main/onnx")
+    for name, store in zip(("m.onnx", "weights.bin"), stores, strict=True):
+        os.renames(f"saved/{name}", f"{store}/{len(name)}")
+        os.symlink(f"../../../../{store}/{len(name)}", f"repo/snapshots/main/onnx/{name}")
+    part = transform("repo/snapshots/main/onnx/m.onnx", strict=True)
+    assert_same(Session(part).run(None, FEED), expected)
+
+
+def test_the_next_save_removes_what_a_kill_left():
+    onnx.save(parse("g (float[4] x) => (float[4] y) { y = Neg(x) }"), "m.onnx")
+    python(
+        "import os, onnxifi_py as o; os.fsync = os._exit; o.transform('m.onnx').save('out.onnx')"
+    )
+    assert len(os.listdir()) == 2
+    transform("m.onnx").save("out.onnx")
+    assert sorted(os.listdir()) == ["m.onnx", "out.onnx"]

@@ -11,6 +11,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from helpers import X, chain, stock
+from helpers import counts as counts_of
 from onnxifi_py import OnnxifiError, onnx_backend
 
 # Stock onnxruntime passes none of these either.
@@ -80,7 +81,8 @@ def outcome(case, variant, engine):
 
 def ours(model, inputs):
     prepared = onnx_backend.prepare(model, strict=True)
-    return prepared.run(inputs), prepared.session.regions
+    results = prepared.run(inputs)
+    return results, any(runs for runs, _ in counts_of(prepared.session))
 
 
 def onnxruntime(model, inputs):
@@ -89,6 +91,7 @@ def onnxruntime(model, inputs):
     ), False
 
 
+@pytest.mark.declines
 @pytest.mark.parametrize(
     "variant",
     [

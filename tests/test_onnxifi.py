@@ -133,3 +133,16 @@ def test_what_is_not_such_a_library_is_named():
     other = next(Path(np.__file__).parent.rglob("*.so"))
     with pytest.raises(OnnxifiError, match="lacks onnxGetBackendIDs"):
         transform(chain("Relu"), f"onnxifi:library={other}")
+
+
+def test_a_library_may_keep_its_descriptors_and_run_in_the_callers_thread(spec, library):
+    onnx.save(
+        parse("g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> { y = Add(x, w) }"), "m.onnx"
+    )
+    code = f"""if True:
+        import ctypes, numpy as np, onnxifi_py as o
+        ctypes.c_int.in_dll(ctypes.CDLL({library!r}), "borrows_and_blocks").value = 1
+        session = o.Session(o.transform("m.onnx", {spec!r}, strict=True))
+        print(session.run(None, {{"x": np.float32([10, 20])}})[0], session.stats()["regions"][0]["runs"])"""
+    done = python(code, PYTHONMALLOC="debug")  # which overwrites what is freed
+    assert done.out == "[11. 22.] 1\n", done.err

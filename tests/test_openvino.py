@@ -11,6 +11,7 @@ from helpers import (
     X,
     assert_same,
     chain,
+    counts,
     normal,
     parse,
     python,
@@ -20,7 +21,7 @@ from helpers import (
     survives,
     with_weights,
 )
-from onnxifi_py import OnnxifiError, OnnxifiWarning, Session, load_backend, transform
+from onnxifi_py import OnnxifiError, Session, load_backend, transform
 
 BIG = np.array([2**40, -(2**40) - 1, 16777217, 3])
 
@@ -108,10 +109,9 @@ def test_sizes_too_large_for_it_are_noticed_in_the_run():
     )
     session = Session(transform(model))
     assert_same(session.run(None, {"x": X}), [np.array([4000])])
-    with pytest.warns(OnnxifiWarning, match="too large"):
-        assert_same(
-            session.run(None, {"x": np.zeros(3_000_000, np.float32)}), [np.array([3 * 10**9])]
-        )
+    long = {"x": np.zeros(3_000_000, np.float32)}
+    assert_same(session.run(None, long), [np.array([3 * 10**9])])
+    assert counts(session) == [(1, 1)]
 
 
 def test_shape_arithmetic_and_indices_stay_offloaded():
@@ -215,4 +215,4 @@ def test_a_nan_stays_one_and_the_region_stays_offloaded(source, op):
         f"g (float[4] x) => (float[?] y) <float h = {{0.5}}> {{ t = {source} r = {op} y = Cast<to=1>(r) }}"
     )
     first = np.float32([np.nan if "Identity" in source else -1, 0, 1, 2])
-    survives(model, "openvino", {"x": first}, {"x": np.abs(X)}, regions=1)
+    survives(model, "openvino", {"x": first}, {"x": np.abs(X)}, regions=1, declined=1)

@@ -9,10 +9,13 @@ import sys
 from pathlib import Path
 
 import onnx
+import onnxruntime
 import pytest
 
 import corpus
-from helpers import chain, parse, survives
+from helpers import X, assert_same, chain, normal, parse, survives, with_weights
+from onnxifi_backends import onnxruntime as backend
+from onnxifi_backends.onnxruntime.provider import Provider
 from onnxifi_py import OnnxifiError, Session, transform
 
 ROOT = Path(__file__).parents[1]
@@ -78,3 +81,45 @@ def test_the_readmes_install_keeps_the_openvino_build_whose_provider_then_works(
     assert clash.endswith("onnxruntime onnxruntime-openvino && pip install onnxruntime-openvino")
     run(clash.partition("run: ")[2].replace("pip ", "uv pip ").replace("-y ", ""))
     assert "OpenVINOExecutionProvider" in run("partition backends onnxruntime")
+
+
+def test_two_fine_tunes_get_other_graph_names_since_providers_key_their_caches_by_those(
+    monkeypatch,
+):
+    names, real = [], backend.new_session
+    monkeypatch.setattr(
+        backend, "new_session", lambda m, *a, **k: names.append(m.graph.name) or real(m, *a, **k)
+    )
+    for seed in (0, 0, 1):
+        model = with_weights(
+            parse("g (float[999] x) => (float[999] y) { y = Add(x, w) }"), w=normal(999, seed=seed)
+        )
+        Session(transform(model, "onnxruntime:provider=CPU"))
+    assert len(set(names[:4])) == 1
+    assert len(set(names)) == 2
+
+
+def test_tensorrts_switches_may_be_written_as_numbers(monkeypatch):
+    monkeypatch.setattr(
+        onnxruntime, "get_available_providers", lambda: ["TensorrtExecutionProvider"]
+    )
+    monkeypatch.setattr(Provider, "_check_that_it_starts", lambda _: None)
+    provider = Provider(
+        "Tensorrt", {"trt_fp16_enable": "1", "trt_int8_enable": "0", "device_id": "1"}
+    )
+    ((_, settings),) = provider.choose(onnxruntime.SessionOptions())
+    assert settings == {"trt_fp16_enable": "True", "trt_int8_enable": "False", "device_id": "1"}
+
+
+@pytest.mark.filterwarnings("error")  # onnxruntime warns when it discards them
+def test_providers_in_the_session_options_are_kept():
+    options = onnxruntime.SessionOptions()
+    options.add_provider_for_devices(onnxruntime.get_ep_devices()[:1], {})
+    assert_same(Session(chain("Neg"), options).run(None, {"x": X}), [-X])
+
+
+def test_session_may_take_the_place_of_onnxruntimes_own(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    session = onnxruntime.InferenceSession(chain("Neg").SerializeToString())
+    assert_same(session.run(None, {"x": X}), [-X])
+    assert isinstance(session.program.steps[0].run._run, backend.Runner)

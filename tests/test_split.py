@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import json
 import os
 import re
@@ -10,6 +12,7 @@ import pytest
 import corpus
 from helpers import Toy, X, assert_same, chain, normal, parse, relative_error, stock, with_weights
 from onnxifi_py import OnnxifiError, split, transform
+from onnxifi_py.export.folder import replacing_split
 
 
 def run_folder(feed):
@@ -77,3 +80,44 @@ def test_only_an_earlier_split_is_replaced():
     with pytest.raises(OnnxifiError, match="no input 'z'"):
         split(chain("Neg"), "new", {"z": X})
     assert (os.listdir(), len(os.listdir("out"))) == (["out"], 3)
+
+
+def contents(folder="model.pieces"):
+    return {path.name: path.is_file() and path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@pytest.mark.parametrize("how", ["Ctrl-C", "kill"])
+def test_an_interruption_at_any_step_loses_no_split(how, monkeypatch):
+    old, new = (transform(chain(*["Neg", "Abs"] * n), Toy("Neg")) for n in (2, 1))
+    split(new, "wanted")
+    real = os.replace
+    for moment in itertools.count():
+        split(old, "model.pieces")
+        before, steps = contents(), itertools.count()
+
+        def interrupted(*paths, moment=moment, steps=steps):
+            if next(steps) == moment:
+                raise KeyboardInterrupt
+            return real(*paths)
+
+        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+            patch.setattr(os, "replace", interrupted)
+            if how == "kill":  # nothing is cleaned up
+                patch.setattr("onnxifi_py.export.folder._undo", lambda _: None)
+            split(new, "model.pieces")
+            break
+        if how == "kill":  # the next attempt brings the old split back, even if it then fails
+            with pytest.raises(ZeroDivisionError), replacing_split(Path("model.pieces"), []):
+                _ = 1 / 0
+        assert contents() == before
+    assert moment > 8
+    split(new, "model.pieces")
+    assert contents() == contents("wanted")
+
+
+def test_it_does_not_change_the_partition():
+    part = transform(corpus.path("minilm"), Toy("MatMul"), no_rewrite="all")
+    part.save("before.onnx")
+    split(part, "model.pieces")
+    part.save("after.onnx")
+    assert Path("before.onnx").read_bytes() == Path("after.onnx").read_bytes()

@@ -27,6 +27,7 @@ from helpers import (
 )
 from onnxifi_backends.torch import plan as planning
 from onnxifi_backends.torch.calls import calls_of
+from onnxifi_backends.torch.replay import Replay, own_stream
 from onnxifi_py import (
     DeviceTensor,
     OnnxifiError,
@@ -367,3 +368,49 @@ def test_a_shape_that_keeps_coming_is_replayed():
         results = [session.run(None, {"x": normal(9, seed=n)}) for n in range(20)]
     assert replay.call_count >= 10
     assert_same(results, [stock(model).run(None, {"x": normal(9, seed=n)}) for n in range(20)])
+
+
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        (13, "y = LayerNormalization(x, x)"),
+        (19, "y = ThresholdedRelu(x)"),
+        (19, "k = Constant<value_float=2.0>() y = Mul(x, k)"),
+    ],
+)
+def test_defaults_and_constants_in_other_forms(opset, body):
+    model = parse(f"g (float[4] x) => (float[4] y) {{ {body} }}", opset)
+    assert_same(
+        wholly_on_torch(model, "torch").run(None, {"x": X}), stock(model).run(None, {"x": X})
+    )
+
+
+def test_cudnn_still_follows_the_general_switch_afterwards():
+    done = python("""if True:
+        import torch
+        from onnxifi_backends.torch.precision import as_asked
+        with as_asked("cuda", tf32=False):
+            print(torch.backends.cudnn.conv.fp32_precision)
+        print(torch.backends.cudnn.conv.fp32_precision)
+        torch.backends.fp32_precision = "ieee"
+        print(torch.backends.cudnn.conv.fp32_precision)""")
+    assert done.out.split() == ["ieee", "tf32", "ieee"], done.err
+
+
+def test_a_driver_that_is_too_old_leaves_the_processor(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert [each.device for each in type(load_backend("torch")).candidates()] == ["cpu"]
+    with pytest.raises(OnnxifiError, match="driver may be too old"):
+        load_backend("torch:device=cuda")
+
+
+def test_no_two_cuda_graphs_share_a_stream(monkeypatch):
+    pool = itertools.cycle(mock.Mock(cuda_stream=number) for number in range(-32, 0))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: next(pool))
+    owners = [Replay.__new__(Replay) for _ in range(33)]
+    streams = [own_stream(owner) for owner in owners[:32]]
+    with pytest.raises(RuntimeError, match="every stream"):
+        own_stream(owners[32])
+    del owners[5]
+    assert (len(set(streams)), own_stream(owners[-1])) == (32, streams[5])

@@ -7,6 +7,7 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from torch.nn import functional
@@ -221,3 +222,42 @@ def test_a_backend_of_an_older_opset_can_claim_them():
         Session(part).run(None, {"x": normal(4)}), [oracle.round_all("e4m3fn", normal(4) * 2) / 2]
     )
     assert split(part, "pieces")["pieces"][0]["opset"] == 11
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+@pytest.mark.parametrize("kind", ["float", "float16"])
+def test_mxfp8_as_modelopt_writes_it(axis, kind):
+    """Codes are E4M3FN, and the attributes give the axis and the result's type."""
+    number, dtype = {"float": (1, np.float32), "float16": (10, np.float16)}[kind]
+    settings = f"axis={axis}, block_size=32, output_dtype"
+    model = parse(
+        f"""g ({kind}[64, 32] x) => ({kind}[64, 32] y, {kind}[64, 32] z) {{
+        q, s = trt.TRT_MXFP8DynamicQuantize<{settings}=17>(x)
+        y = trt.TRT_MXFP8DequantizeLinear<{settings}={number}>(q, s)
+        w = trt.TRT_MXFP8DequantizeLinear<{settings}={number}>(codes, scales) z = Add(x, w) }}""",
+        19,
+        domains=["trt"],
+    )
+    x = (normal(64, 32) * 2.0 ** np.arange(-4, 4).repeat(8)[:, None]).astype(dtype)
+    rows = np.moveaxis(x.astype(np.float64), axis, -1)
+    blocks = rows.reshape(len(rows), -1, 32)
+    exponents = np.ceil(np.log2(np.abs(blocks).max(-1, keepdims=True) / 448))
+    codes = (blocks / 2**exponents).astype(ml_dtypes.float8_e4m3fn)
+
+    def back(array):
+        return np.ascontiguousarray(np.moveaxis(array.reshape(len(rows), -1), -1, axis))
+
+    with_weights(model, codes=back(codes), scales=back((exponents + 127).astype(np.uint8)))
+    rounded = back(codes.astype(np.float64) * 2**exponents).astype(dtype)
+    for session in (Session(model), Session(transform(model, strict=True))):
+        assert_same(session.run(None, {"x": x}), [rounded, x + rounded], 1e-3)
+
+
+def test_session_options_do_not_keep_a_model_from_being_lowered():
+    model = parse(
+        """g (float[4] x) => (float[4] y) <float s = {0.25}> {
+        q = trt.TRT_FP8QuantizeLinear(x, s) y = trt.TRT_FP8DequantizeLinear(q, s) }""",
+        domains=["trt"],
+    )
+    x = np.float32([1, -2, 0.5, 3])
+    assert_same(Session(model, onnxruntime.SessionOptions()).run(None, {"x": x}), [x])

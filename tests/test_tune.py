@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import corpus
-from helpers import X, assert_same, chain, normal, parse, relative_error, stock
+from helpers import Toy, X, assert_same, chain, normal, parse, relative_error, stock
 from numpy_backend import Scripted, off_by
 from onnxifi_backends.onnxruntime import OnnxRuntime
 from onnxifi_py import OnnxifiError, OnnxifiWarning, Session, transform, tune
@@ -199,3 +199,23 @@ def test_a_tuned_file_keeps_its_tolerance_and_its_choice_of_no_region(partition)
     assert "at a tolerance of 0.003" in partition("verify", "t.onnx").out
     assert not Session("t.onnx").get_modelmeta().custom_metadata_map
     assert not transform("t.onnx").model.metadata_props
+
+
+def test_it_keeps_the_rewrites_that_join_regions(clock):
+    model = parse("g (float[4] x) => (float[4] y) { a = Neg(x) b = Sum(a, a) y = Neg(b) }")
+    backend = Toy("Neg", "Add")
+    part = tune(model, {"x": X}, backends=[backend])
+    assert ([len(region.nodes) for region in part.regions], part.rewrites[0].rewrite) == (
+        [3],
+        "sum",
+    )
+
+
+def test_a_pin_may_name_any_candidate(clock):
+    part = tune(MODEL, {"x": X}, backends=[engine("a", 0.1), engine("b", 0.5)], pin={"n31": "b"})
+    assert (homes(part)["n0"], homes(part)["n31"]) == ("a", "b")
+
+
+def test_it_says_when_the_budget_ends_before_any_backend(clock):
+    with pytest.warns(OnnxifiWarning, match="ended before any backend was measured"):
+        assert not tune(MODEL, {"x": X}, backends=[engine("a", 0.1)], budget=1e-3).regions

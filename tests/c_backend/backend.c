@@ -92,6 +92,10 @@ onnxStatus onnxWaitEvent(onnxEvent event) {
 
 onnxStatus onnxReleaseEvent(onnxEvent event) { return release(event); }
 
+/* As NVIDIA's library does: keep the caller's descriptors and weights, and run in the caller's thread. */
+int borrows_and_blocks;
+static const onnxTensorDescriptorV1 *kept_weights, *kept_inputs;
+
 static onnxStatus bind(Graph *graph, uint32_t number, const onnxTensorDescriptorV1 *tensors, int copy) {
   for (const onnxTensorDescriptorV1 *t = tensors; number--; t++) {
     if (t->tag != ONNXIFI_TAG_TENSOR_DESCRIPTOR_V1 || t->memoryType != ONNXIFI_MEMORY_TYPE_CPU)
@@ -112,7 +116,8 @@ onnxStatus onnxInitGraph(onnxBackend backend, const uint64_t *properties, size_t
   ON_ITS_THREAD(backend);
   Graph *graph = calloc(1, sizeof *graph);
   onnxStatus status = read_model(graph, model, size);
-  if (status || (status = bind(graph, number, weights, 1))) return free_graph(graph), status;
+  if (status || (status = bind(graph, number, weights, !borrows_and_blocks))) return free_graph(graph), status;
+  kept_weights = weights;
   for (Value *v = graph->values; v < graph->values + graph->value_count; v++)
     if (!v->is_port) v->owned = 1, v->data = malloc(4 * count(v) + 1);
   *(Handle *)(*result = acquire(sizeof(Handle))) = (Handle){graph, backend};
@@ -123,6 +128,7 @@ onnxStatus onnxSetGraphIO(onnxGraph graph, uint32_t input_count, const onnxTenso
                           uint32_t output_count, const onnxTensorDescriptorV1 *outputs) {
   Handle *handle = graph;
   ON_ITS_THREAD(handle->backend);
+  kept_inputs = inputs;
   onnxStatus status = bind(handle->graph, input_count, inputs, 0);
   return status ? status : bind(handle->graph, output_count, outputs, 0);
 }
@@ -145,8 +151,11 @@ onnxStatus onnxRunGraph(onnxGraph graph, const onnxMemoryFenceV1 *before, onnxMe
       before->type != ONNXIFI_SYNCHRONIZATION_EVENT || after->type != ONNXIFI_SYNCHRONIZATION_EVENT)
     return ONNXIFI_STATUS_UNSUPPORTED_TAG;
   if (run_status) return run_status;
+  if (borrows_and_blocks && (bind(handle->graph, 1, kept_weights, 0) || bind(handle->graph, 1, kept_inputs, 0)))
+    return ONNXIFI_STATUS_UNSUPPORTED_TAG;
   Run *run = malloc(sizeof *run);
   *run = (Run){handle->graph, before->event, after->event = acquire(sizeof(Event))};
+  if (borrows_and_blocks) return work(run), ONNXIFI_STATUS_SUCCESS;
   pthread_t thread;
   pthread_create(&thread, NULL, work, run);
   pthread_detach(thread);

@@ -140,6 +140,8 @@ class OnnxRuntime(Backend):
                 "WeightBiasQuantization",
                 "QDQSelectorActionTransformer",
             ]
+        if any(map(_is_pooled_wrongly_as_integers, model.graph.node)) and not subgraph.alone:
+            disabled.append("QDQSelectorActionTransformer")
         files: dict[str, np.ndarray] = {}
         for tensor in () if whole else model.graph.initializer:
             if weight := subgraph.weights.get(tensor.name):
@@ -202,6 +204,11 @@ def _set_by_default(options: Any, key: str, value: str) -> str:
     except RuntimeError:
         options.add_session_config_entry(key, value)
         return value
+
+
+def _is_pooled_wrongly_as_integers(node: onnx.NodeProto) -> bool:
+    switches = (item.name for item in node.attribute if item.i)
+    return node.op_type == "AveragePool" and {"ceil_mode", "count_include_pad"}.issubset(switches)
 
 
 def _is_tiny(subgraph: Subgraph) -> bool:

@@ -17,7 +17,7 @@ from onnxifi_backends.openvino.checks import add_checks
 from onnxifi_backends.openvino.convert import convert
 from onnxifi_backends.openvino.fusions import prevent_wrong_fusions
 from onnxifi_backends.openvino.repairs import repair
-from onnxifi_backends.openvino.runner import Ports, Renewing, Runner
+from onnxifi_backends.openvino.runner import Ports, Renewing, Runner, compile_model
 from onnxifi_backends.openvino.sizes import pin_sizes
 from onnxifi_backends.openvino.special import special_figures
 from onnxifi_backends.openvino.speedups import upsample_by_convolution
@@ -109,11 +109,9 @@ class OpenVino(Backend):
             # Last, since the nodes that are added above lose a NaN too.
             special = special_figures(converted.model, narrow=self.precision == "f16")
             reasons = add_checks(converted.model, special)
-            compiled = core().compile_model(converted.model, self.device, settings)
+            compiled, passed_on = compile_model(converted.model, self.device, settings)
         except RuntimeError as error:
             raise RuntimeError(cause(error)) from error
-        sources = (result.input_value(0).get_node() for result in converted.model.get_results())
-        passed_on = [source.get_type_name() == "Parameter" for source in sources]
         exportable = not any(
             node.op_type in ("GRU", "LSTM", "RNN") for node in subgraph.skeleton.graph.node
         )

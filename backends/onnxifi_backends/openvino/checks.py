@@ -24,17 +24,13 @@ def add_checks(model: Any, special: list[Any]) -> list[str]:
     for op in model.get_ordered_ops():
         guard, reason = _GUARDS.get(op.get_type_name(), (None, ""))
         if guard and (holds := guard(op)):
-            # One more element, since a reduction over none is not to be trusted.
-            flat = ops.concat([ops.reshape(holds, [-1], False), ops.constant([True])], 0)
-            passes = ops.reduce_logical_and(flat, [0])
-            figures.append(ops.select(passes, np.float32(0), np.float32(2 * ORDINARY)))
+            figures.append(_figure(holds))
             reasons.append(reason)
-    if shapes := [
-        ops.shape_of(op.output(0)) for op in model.get_ordered_ops() if _may_be_empty(op)
-    ]:
-        has_elements = ops.greater(ops.reduce_min(ops.concat(shapes, 0), [0]), np.int64(0))
-        figures.append(ops.select(has_elements, np.float32(0), np.float32(2 * ORDINARY)))
-        reasons.append("an input is so small that a result is empty")
+    if margins := [found for op in model.get_ordered_ops() if (found := _margins(op))]:
+        shapes, least = zip(*margins, strict=True)
+        fits = ops.greater(ops.concat([*map(ops.shape_of, shapes)], 0), np.concatenate(least))
+        figures.append(_figure(fits))
+        reasons.append("an input is so small that a result is empty, or a single column")
     if figures:
         model.add_results([ops.result(ops.concat([ops.unsqueeze(each, 0) for each in figures], 0))])
     # The engine copies a constant to the caller only when all else is done.
@@ -42,19 +38,41 @@ def add_checks(model: Any, special: list[Any]) -> list[str]:
     return reasons
 
 
-def _may_be_empty(op: Any) -> bool:
-    """Whether small inputs can leave it no result. What follows is then not to be trusted."""
-    kind = op.get_type_name()
-    if op.get_output_partial_shape(0).is_static and 0 not in op.get_output_shape(0):
-        return False
-    if kind.endswith(("Convolution", "Pool")):
-        settings = op.get_attributes()
+def _figure(holds: Any) -> Any:
+    # One more element, since a reduction over none is not to be trusted.
+    flat = ops.concat([ops.reshape(holds, [-1], False), ops.constant([True])], 0)
+    return ops.select(ops.reduce_logical_and(flat, [0]), np.float32(0), np.float32(2 * ORDINARY))
+
+
+def _margins(op: Any) -> tuple[Any, np.ndarray] | None:
+    """A value, and the sizes that it must exceed. What follows an empty result cannot be trusted.
+
+    For a window that is its input, since one more reader of the result would prevent fusions.
+    """
+    kind, value = op.get_type_name(), op.output(0)
+    if has_window := kind.endswith(("Convolution", "Pool")):
+        settings, value = op.get_attributes(), op.input_value(0)
         kernel = settings.get("kernel") or op.get_input_partial_shape(1).get_max_shape()
-        pads = np.add(settings["pads_begin"], settings["pads_end"])
-        reach = (np.array(list(kernel)[-len(pads) :]) - 1) * settings.get("dilations", 1)
-        return bool(np.any(reach > pads))
-    is_resize = kind == "Interpolate" or (kind == "Range" and is_float(op.output(0)))
-    return is_resize or kind.endswith("BackpropData")
+        reach = (np.array(list(kernel)[2 - rank(value) :]) - 1) * settings.get("dilations", 1)
+        pads = (
+            reach
+            if "same" in settings["auto_pad"]
+            else np.add(settings["pads_begin"], settings["pads_end"])
+        )
+        least = np.array([0, 0, *(reach - pads)], np.int64)
+        # A strided convolution of one channel down to a single column reads past its input.
+        stride, is_plain = settings["strides"][-1], kind == "Convolution" and rank(value) > 3
+        if is_plain and stride > 1 and op.get_input_partial_shape(1)[1] == 1:
+            least[-1] += stride
+    elif kind.endswith(("Interpolate", "BackpropData")) or (kind == "Range" and is_float(value)):
+        least = np.zeros(rank(value), np.int64)
+    else:
+        return None
+    known = [
+        size.get_length() if size.is_static else int(has_window)
+        for size in value.get_partial_shape()
+    ]
+    return None if np.all(np.greater(known, least)) else (value, least)
 
 
 def _indices_in_range(op: Any) -> Any:
@@ -97,17 +115,6 @@ def _integers_fit(op: Any) -> Any:
     return ops.logical_and(ops.less(a, np.float32(2**24)), ops.greater(b, np.float32(0)))
 
 
-def _more_than_one_column(op: Any) -> Any:
-    """A strided convolution of one channel down to a single column reads past its input."""
-    result, filters = op.output(0), op.get_input_partial_shape(1)
-    if rank(result) < 4 or op.get_attributes()["strides"][-1] == 1 or filters[1] != 1:
-        return None
-    width = result.get_partial_shape()[-1]
-    if width.is_static and width != 1:
-        return None
-    return ops.greater(ops.gather(ops.shape_of(result), rank(result) - 1, 0), np.int64(1))
-
-
 def _squeezes_ones(op: Any) -> Any:
     """It would merge an axis of another length into the next."""
     x, axes = op.input_value(0), constant(op.input_values()[-1])
@@ -119,9 +126,22 @@ def _squeezes_ones(op: Any) -> Any:
     return ops.equal(ops.gather(ops.shape_of(x), open_, 0), np.int64(1)) if open_ else None
 
 
+def _broadcasts(op: Any) -> Any:
+    """It may drop an Expand, and with it the error of a size that does not fit."""
+    x, target = op.input_values()[:2]
+    length = target.get_partial_shape()[0]
+    if x.get_partial_shape().is_static or length.is_dynamic:
+        return None
+    last = np.arange(-min(rank(x), length.get_length()), 0)
+    have = ops.gather(ops.shape_of(x), last + rank(x), 0)
+    want = ops.convert(ops.gather(target, last + length.get_length(), 0), "i64")
+    either_is_one = ops.equal(ops.minimum(have, want), np.int64(1))
+    return ops.logical_or(ops.equal(have, want), either_is_one) if last.size else None
+
+
 _GUARDS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "Broadcast": (_broadcasts, "sizes do not fit each other"),
     "Squeeze": (_squeezes_ones, "an axis to be squeezed is not of length 1"),
-    "Convolution": (_more_than_one_column, "a convolution gives a single column"),
     **dict.fromkeys(
         ("Gather", "GatherElements", "GatherND", "ScatterElementsUpdate", "ScatterNDUpdate"),
         (_indices_in_range, "an index is out of range"),

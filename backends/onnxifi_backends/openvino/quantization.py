@@ -127,7 +127,7 @@ class Lowering:
 
     def _quantize(self, node: NodeProto) -> None:
         kind = self._subgraph.element_type(node.output[0])
-        limits = np.iinfo(helper.tensor_dtype_to_np_dtype(kind))  # type: ignore[type-var]
+        limits = np.iinfo(helper.tensor_dtype_to_np_dtype(kind))
         x = self._add("Cast", node.input[0], to=TensorProto.FLOAT)
         codes = self._add("Round", self._add("Div", x, self._along_axis(node, 1)))
         if any(node.input[2:]):
@@ -191,7 +191,8 @@ class Lowering:
         self._nodes.append(node)
         # Keep its scales from being moved on, unless the kernel applies them as it quantises.
         readers = self._readers.get(result, [])
-        if not all(
+        is_port = result in self._subgraph.outputs
+        if is_port or not all(
             each.op_type == "QuantizeLinear" and self._ends_product(each) for each in readers
         ):
             node.output[0] = f"{result}\1unfenced"

@@ -123,7 +123,8 @@ def _rising(function: Any, lowest: float = -math.inf, highest: float = math.inf)
 
 def _clamp(op: Any, operands: Sequence[Range]) -> Range:
     bounds, x = op.get_attributes(), operands[0]
-    return Range(*(min(max(end, bounds["min"]), bounds["max"]) for end in x[:2]), x.norm)  # type: ignore[call-arg]
+    low, high = (min(max(end, bounds["min"]), bounds["max"]) for end in x[:2])
+    return Range(low, high, x.norm)
 
 
 def _linear(op: Any, operands: Sequence[Range]) -> Range:

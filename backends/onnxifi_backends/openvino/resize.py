@@ -13,6 +13,7 @@ import openvino.opset13 as ops
 from onnxifi_backends.openvino.graph import constant, rank
 
 _HALF, _ONE = np.float32(0.5), np.float32(1)
+_TIE = np.float32(1e-6)  # onnxruntime takes a position this near to halfway for a tie
 
 
 def nearest_by_gathering(op: Any) -> Any:
@@ -53,6 +54,12 @@ def _half_pixel(at: Any, scale: Any, *_: Any) -> Any:
     return ops.subtract(ops.divide(ops.add(at, _HALF), scale), _HALF)
 
 
+def _rounded(at: Any, goes_up: Any, past_half: np.float32) -> Any:
+    below = ops.floor(at)
+    excess = ops.subtract(ops.subtract(at, below), _HALF)
+    return ops.add(below, ops.convert(goes_up(excess, past_half), "f32"))
+
+
 _POSITIONS: dict[str, Any] = {
     "align_corners": lambda at, scale, old, new: ops.divide(
         ops.multiply(at, ops.subtract(old, _ONE)), ops.maximum(ops.subtract(new, _ONE), _ONE)
@@ -67,7 +74,7 @@ _POSITIONS: dict[str, Any] = {
 _NEAREST: dict[str, Any] = {
     "ceil": ops.ceiling,
     "floor": ops.floor,
-    "round_prefer_ceil": lambda at: ops.floor(ops.add(at, _HALF)),
-    "round_prefer_floor": lambda at: ops.ceiling(ops.subtract(at, _HALF)),
+    "round_prefer_ceil": lambda at: _rounded(at, ops.greater_equal, -_TIE),
+    "round_prefer_floor": lambda at: _rounded(at, ops.greater, _TIE),
     "simple": ops.floor,
 }

@@ -218,8 +218,10 @@ def _resize(node: ir.Node) -> str | None:
     position = 2 if (node.version or 11) >= 11 else 1
     scales, shape = _constant(node, position), node.inputs[0].shape if node.inputs[0] else None
     if attribute(node, "mode") == "nearest":
-        whole = scales is not None and not np.any(scales % 1)
-        return None if position == 2 or whole else "other neighbours are picked before opset 11"
+        if position == 1 and (scales is None or np.any(scales % 1)):
+            return "other neighbours are picked before opset 11"
+        if scales is None:
+            return None
     if _input(node, 3) is not None:
         return None
     if scales is None or shape is None:
@@ -227,7 +229,7 @@ def _resize(node: ir.Node) -> str | None:
     for axis, scale in zip(attribute(node, "axes") or range(len(shape)), scales, strict=False):
         size = shape[axis]
         if 1 < scale < 2 and not (isinstance(size, int) and int(size * scale) > size):
-            return "an axis that keeps its length would not be scaled"
+            return "engines differ on scaling an axis that keeps its length"
     return None
 
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import openvino as ov
 
 from onnxifi_backends.openvino.convert import TYPES
-from onnxifi_backends.openvino.engine import cause
+from onnxifi_backends.openvino.engine import cause, core
 from onnxifi_backends.openvino.ranges import ORDINARY
 from onnxifi_py import DeclinedError, keep_after_fork
 
@@ -43,9 +43,33 @@ def _layout(kind: Any) -> Callable[[np.ndarray], np.ndarray]:
     return {"f32": _as_float32, "i64": _clipped}.get(kind.get_type_name(), _as_bytes)
 
 
+def compile_model(model: Any, device: str, settings: object) -> tuple[Any, list[int | None]]:
+    """Also, for each output that its optimiser finds to be just an input, which one.
+
+    The engine would write that to an earlier run's input, so it gives a dummy in its place.
+    """
+    compiled = core().compile_model(model, device, settings)
+    places = {port.get_node().get_friendly_name(): n for n, port in enumerate(compiled.inputs)}
+    graph = compiled.get_runtime_model()
+    sources = {
+        result.get_friendly_name(): places[source.get_friendly_name()]
+        for result in graph.get_results()
+        if (source := result.input_value(0).get_node()).get_type_name() == "Parameter"
+    }
+    passed_on = [sources.get(port.get_node().get_friendly_name()) for port in compiled.outputs]
+    if not sources:
+        return compiled, passed_on
+    for result, source in zip(model.get_results(), passed_on, strict=True):
+        if source is not None:
+            dummy = ov.op.Constant(result.get_element_type(), ov.Shape([1]), [0])
+            result.input(0).replace_source_output(dummy.output(0))
+    model.validate_nodes_and_infer_types()
+    return core().compile_model(model, device, settings), passed_on
+
+
 class Ports(NamedTuple):
     positions: list[int]  # of each of the engine's inputs among the region's
-    passed_on: list[bool]  # for each output, whether it is just an input
+    passed_on: list[int | None]  # for each output that is just one of the engine's inputs, which
     reasons: list[
         str
     ]  # for each figure in the output after the region's, what is wrong if it is large
@@ -73,12 +97,13 @@ class Runner:
             (index, position, kind, _layout(kind))
             for index, (position, kind) in enumerate(zip(ports.positions, kinds, strict=True))
         ]
-        self._fixed, self._varying = [], []
+        self._fixed, self._varying, self._copied = [], [], []
         for index, port in enumerate(compiled.outputs[: self._count]):
             kind = port.get_element_type()
             dtype = _NUMPY[kind.get_type_name()]
-            # It never fills a caller's buffer with a result that is just an input.
-            if port.get_partial_shape().is_static and not ports.passed_on[index]:
+            if (source := ports.passed_on[index]) is not None:
+                self._copied.append((index, ports.positions[source], dtype))
+            elif port.get_partial_shape().is_static:
                 layout = _as_float32 if dtype == np.float32 else _as_bytes
                 self._fixed.append((index, tuple(port.shape), dtype, layout, port.shape, kind))
             else:
@@ -102,6 +127,8 @@ class Runner:
             raise RuntimeError("the run ended early, and gave no error")
         for index, dtype in self._varying:  # the request reuses these buffers
             outputs[index] = request.get_output_tensor(index).data.view(dtype).copy()
+        for index, position, dtype in self._copied:
+            outputs[index] = np.array(inputs[position], dtype, order="C")
         for reason, figure in zip(self.ports.reasons, self._figures.tolist()):  # noqa: B905
             if not figure <= ORDINARY:  # nor is NaN
                 raise DeclinedError(reason)

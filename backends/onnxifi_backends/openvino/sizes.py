@@ -6,6 +6,7 @@ A Reshape in front of them costs no copy, and fails before they run.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ import onnx
 import openvino as ov
 import openvino.opset13 as ops
 
-from onnxifi_backends.openvino.graph import constant, rank
+from onnxifi_backends.openvino.graph import barrier, constant, is_float, rank
 from onnxifi_py import Subgraph
 
 # The reader turns these into arithmetic that broadcasts. The operand that says how long the first
@@ -31,6 +32,7 @@ _LENGTHS = {
     "QuantizeLinear": (1, None),
     "RMSNormalization": (1, None),
 }
+_EXACT_LENGTHS = ("BiasGelu", "FastGelu", "InstanceNormalization")  # where 1 stands for no other
 
 
 def pin_broadcast_sizes(graph: onnx.GraphProto, subgraph: Subgraph) -> None:
@@ -49,7 +51,7 @@ def pin_broadcast_sizes(graph: onnx.GraphProto, subgraph: Subgraph) -> None:
         for place, size in enumerate(given, first):
             if (
                 isinstance(size, int)
-                and (size > 1 or "Gelu" in node.op_type)
+                and (size > 1 or node.op_type in _EXACT_LENGTHS)
                 and not isinstance(shape[place], int)
             ):
                 target[place] = size
@@ -85,6 +87,8 @@ def _pin(op: Any, position: int, axis: int, size: Any) -> None:
     if size.is_static and _size(op, position, axis).is_dynamic:
         target = np.zeros(rank(value), np.int64)
         target[axis] = size.get_length()
+        if is_float(value) and value.get_node().get_type_name().startswith("Reduce"):
+            value = barrier(value)  # or the Reshape would be merged into it, and lost
         op.input(position).replace_source_output(ops.reshape(value, target, True).output(0))
 
 
@@ -106,6 +110,20 @@ def _product(op: Any) -> None:
     _pin(op, 1, b, _size(op, 0, a))
 
 
+def _einsum(op: Any) -> None:
+    terms = op.get_attributes()["equation"].partition("->")[0].replace(" ", "").split(",")
+    places: dict[str, list[tuple[int, int]]] = {}
+    for position, term in enumerate(terms):
+        front, _, back = term.partition("...")
+        for axis, label in (*enumerate(front), *enumerate(back, -len(back))):
+            places.setdefault(label, []).append((position, axis))
+    for same in places.values():
+        sizes = [_size(op, *place) for place in same]
+        for size, place in itertools.product(sizes, same):
+            if size != 1:  # which broadcasts
+                _pin(op, *place, size)
+
+
 def _require(op: Any, position: int, holds: Any) -> None:
     """Fail unless all of `holds` is true, by asking for a shape of another length."""
     value = op.input_value(position)
@@ -123,7 +141,7 @@ def _elements(op: Any) -> None:
     if not _is_open(op):
         return
     data, indices, *rest = op.input_values()
-    given = op.get_attributes().get("axis") if not rest else constant(rest[1])
+    given: Any = op.get_attributes().get("axis") if not rest else constant(rest[1])
     along = np.arange(rank(data)) == np.sum(given) % rank(data)
     fits = ops.less_equal if rest else ops.equal  # its GatherElements takes no smaller indices
     holds = ops.logical_or(fits(ops.shape_of(indices), ops.shape_of(data)), along)
@@ -155,6 +173,7 @@ _PINS: dict[str, Callable[[Any], None]] = {
     "BatchNormInference": lambda op: _pin(op, 0, 1, _size(op, 1, 0)),
     "Convolution": lambda op: _pin(op, 0, 1, _size(op, 1, 1)),
     "ConvolutionBackpropData": lambda op: _pin(op, 0, 1, _size(op, 1, 0)),
+    "Einsum": _einsum,
     "GatherElements": _elements,
     "GroupConvolution": partial(_grouped, 2),
     "GroupConvolutionBackpropData": partial(_grouped, 1),

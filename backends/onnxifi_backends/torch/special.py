@@ -44,7 +44,7 @@ _END_MASKS = _ops("Equal Greater GreaterOrEqual Less LessOrEqual Shape Softmax")
 # On an empty tensor these fail, or accept what onnxruntime refuses.
 NEED_ELEMENTS = _ops(
     """AveragePool BatchNormalization Conv ConvTranspose DepthToSpace GlobalAveragePool GlobalMaxPool
-    GroupNormalization InstanceNormalization MaxPool Pad ReduceMean Resize SpaceToDepth"""
+    GroupNormalization InstanceNormalization MaxPool Pad Resize SpaceToDepth"""
 )
 
 
@@ -60,7 +60,9 @@ def watched(subgraph: Subgraph, calls: Sequence[Call]) -> dict[str, bool]:
         t.name: t for t in subgraph.skeleton.graph.initializer if t.name not in subgraph.weights
     }
     numbers = {n: onnx.numpy_helper.to_array(t) for n, t in stored.items() if t.data_type in FLOATS}
-    infinite = {name for name, array in numbers.items() if not np.isfinite(array).all()}
+    infinite = {
+        name for name, array in numbers.items() if not np.all(np.abs(array.astype(float)) < 1e30)
+    }
     doubtful = infinite & not_masks
     may_shut_rows = bool((infinite | {*found}) - not_masks)  # whose Softmax is then NaN
     for call in calls:

@@ -57,8 +57,9 @@ _COORDINATES: dict[str, Callable[[Tensor, Tensor, int, int], Tensor]] = {
 _NEAREST: dict[str, Callable[[Tensor], Tensor]] = {
     "floor": torch.floor,
     "ceil": torch.ceil,
-    "round_prefer_floor": lambda at: torch.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: torch.floor(at + 0.5),
+    # onnxruntime takes a position within 1e-6 of halfway for a tie.
+    "round_prefer_floor": lambda at: at.floor() + (at - at.floor() - 0.5 > 1e-6),
+    "round_prefer_ceil": lambda at: at.floor() + (at - at.floor() - 0.5 >= -1e-6),
 }
 
 
@@ -101,6 +102,13 @@ def _resize(
     doubles = scales and not axes and scales[:2] == [1, 1] and set(scales) <= {1, 2, 4, 8, 16}
     if repeats and scales and doubles and x.ndim == 4 and x.is_floating_point() and x.numel():
         return nn.interpolate(x, scale_factor=scales[2:])
+    lengths = [x.shape[axis] for axis in axes or range(x.ndim)]
+    if (
+        scales
+        and [int(np.float32(s) * np.float32(n)) for s, n in zip(scales, lengths, strict=True)]
+        == lengths
+    ):
+        return x  # as on onnxruntime
     for index, axis in enumerate(axes or range(x.ndim)):
         old = x.shape[axis]
         scale = np.float32(scales[index] if scales else (sizes or ())[index] / (old or 1))

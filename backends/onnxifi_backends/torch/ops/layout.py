@@ -22,6 +22,7 @@ from onnxifi_backends.torch.ops.table import (
     has_operand,
     op,
 )
+from onnxifi_py import DeclinedError
 
 Sizes = Sequence[int]
 _MOVES: dict[str, Any] = {"any_float": True}
@@ -161,8 +162,8 @@ def pad(
             x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
             length, period = x.shape[axis], max(2 * x.shape[axis] - 2, 1)
             at = torch.arange(-max(before, 0), length + max(after, 0), device=x.device)
-            if mode == "reflect" and length == 1:
-                raise ValueError("one element has no reflection")
+            if mode == "reflect" and max(before, after) >= length:
+                raise DeclinedError("engines differ on a reflection that is longer than the axis")
             if mode == "reflect":
                 at = torch.minimum(at % period, -at % period)
             x = x.index_select(axis, at % length if mode == "wrap" else at.clamp(0, length - 1))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from onnxifi_backends.torch.ops.layout import flatten
 from onnxifi_backends.torch.ops.table import FLOATS, NUMBERS, OPS, Op, op
+from onnxifi_py import DeclinedError
 
 Reduction = Callable[[Tensor, list[int], bool], Tensor]
 
@@ -111,7 +112,8 @@ def _log_softmax(x: Tensor, *, axis: int, version: int) -> Tensor:
 def _layer_norm(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> Tensor:
-    shape = x.shape[axis:]
+    if not all(shape := x.shape[axis:]):
+        raise DeclinedError("there is nothing to normalise")
     if scale.shape == shape and (bias is None or bias.shape == shape):
         return nn.layer_norm(x, shape, scale, bias, epsilon)
     scaled = nn.layer_norm(x, shape, eps=epsilon) * scale.expand_as(x)
@@ -134,9 +136,15 @@ def _batch_norm(x: Tensor, *operands: Tensor, epsilon: float) -> Tensor:
     return nn.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
 
 
+def _centred(x: Tensor, groups: int) -> Tensor:
+    """PyTorch scales before it subtracts the mean, which loses all digits if that is large."""
+    rows = x.reshape(x.shape[0], groups, -1)
+    return (rows - rows.mean(-1, keepdim=True)).reshape(x.shape)
+
+
 @op("InstanceNormalization", types=FLOATS)
 def _instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
-    return torch.group_norm(x, x.shape[1], scale, bias, epsilon)
+    return torch.group_norm(_centred(x, x.shape[1]), x.shape[1], scale, bias, epsilon)
 
 
 def _why_not_group_norm(node: ir.Node) -> str | None:
@@ -147,4 +155,5 @@ def _why_not_group_norm(node: ir.Node) -> str | None:
 def _group_norm(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float
 ) -> Tensor:
-    return torch.group_norm(x, num_groups, scale, bias, epsilon)
+    scale, bias = (each.expand(x.shape[1]) for each in (scale, bias))
+    return torch.group_norm(_centred(x, num_groups), num_groups, scale, bias, epsilon)

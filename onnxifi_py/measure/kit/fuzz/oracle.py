@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import onnx.version_converter
 
 from onnxifi_py.measure.kit.fuzz.draft import unoptimised
 from onnxifi_py.measure.kit.fuzz.graphs import Fuzzed
@@ -70,7 +71,10 @@ class Oracle:
         """onnxruntime joins an empty tensor of any shape, and then leaves its result unwritten."""
         if self.expected[turn] is None:
             return False
-        values = self._values(self._requests[turn], None)
+        try:
+            values = self._values(self._requests[turn], None)
+        except Exception:  # even its rank was another
+            return True
         for node in (node for node in self._model.graph.node if node.op_type == "Concat"):
             shapes = {tuple(np.delete(values[n].shape, node.attribute[0].i)) for n in node.input}
             if len(shapes) > 1:
@@ -78,11 +82,18 @@ class Oracle:
         return False
 
     def _reference(self, feed: Feed) -> Arrays | None:
+        with contextlib.suppress(Exception):
+            return [*map(np.asarray, self._evaluator.run(None, dict(feed)))]
+        return None
+
+    @cached_property
+    def _evaluator(self) -> Any:
         from onnx.reference import ReferenceEvaluator
 
-        with contextlib.suppress(Exception):
-            return [*map(np.asarray, ReferenceEvaluator(self._model).run(None, dict(feed)))]
-        return None
+        if self._draft.opset < 19:  # before which it has no DequantizeLinear
+            with contextlib.suppress(Exception):
+                return ReferenceEvaluator(onnx.version_converter.convert_version(self._model, 19))
+        return ReferenceEvaluator(self._model)
 
     def _differs(self, results: Arrays, expected: Arrays) -> str | None:
         for port, ours, theirs in zip(self._model.graph.output, results, expected, strict=True):
@@ -170,7 +181,8 @@ class Oracle:
     ) -> np.ndarray:
         size: Any = np.abs(np.nan_to_num(result.astype(np.float64), posinf=0, neginf=0))
         if op in ("Add", "Sub"):
-            size = size + np.minimum(*(np.abs(np.nan_to_num(each)) for each in (operands * 2)[:2]))  # type: ignore[operator]
+            sizes = [np.abs(np.nan_to_num(each)) for each in operands]
+            size = size + np.minimum(sizes[0], sizes[-1])
         elif op == "Softmax":
             size = size + 1e-3
         elif op not in _RELATIVE:

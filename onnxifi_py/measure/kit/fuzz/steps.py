@@ -246,7 +246,7 @@ def scatter(d: Draft, x: Value) -> Value:
 
 @step(1)
 def integers(d: Draft, x: Value) -> Value:
-    kind = d.pick(np.int32, np.int32, np.int64, np.uint8, np.int8)
+    kind: Any = d.pick(np.int32, np.int32, np.int64, np.uint8, np.int8)
     limits = np.iinfo(kind)
     whole = d("Cast", d("Clip", d("Mul", x, 20.0), 0.0, 100.0), to=element_type(kind))
     number = np.array(d.pick(3, 7, 100, limits.max, limits.min or 2, limits.max // 127), kind)
@@ -270,3 +270,18 @@ def positions(d: Draft, x: Value) -> Value:
         case 2:
             return d("Add", x, as_float(d, d("ConstantOfShape", d("Shape", x))))
     return d("GatherND", x, d("Transpose", d("NonZero", d("Greater", x, 0.0))))
+
+
+@step(1)
+def idle(d: Draft, x: Value) -> Value:
+    """An engine drops these, and must still give each output an array of its own."""
+    match d.between(0, 4):
+        case 0:
+            return d(d.pick("Identity", "Dropout", "Sum"), x)
+        case 1:
+            return d("Reshape", x, d("Shape", x))
+        case 2:
+            return d(*d.pick(("Mul", x, 1.0), ("Add", x, 0.0), ("Pow", x, 1.0), ("Expand", x, [1])))
+        case 3:
+            return d("Transpose", d("Transpose", x))
+    return as_float(d, x)
