@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from threading import get_ident
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _PATIENCE = 60  # seconds that a fork waits for other threads, one of which may have hung
+_SETTLING = 1  # seconds that it then waits for the engines' own threads
 _inside: list[int] = []  # a thread for each call that is under way
 _forking: list[int] = []
 _threaded: weakref.WeakSet[object] = weakref.WeakSet()
@@ -58,6 +62,19 @@ def _wait_for_calls() -> None:
     deadline = time.monotonic() + _PATIENCE
     while not set(_forking).issuperset(_inside) and time.monotonic() < deadline:
         time.sleep(0.001)
+    deadline = time.monotonic() + _SETTLING
+    while _threaded and _engine_threads_are_busy() and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _engine_threads_are_busy() -> bool:
+    """They go on spinning after a run, and take locks as they go to sleep. Only Linux tells."""
+    ours = {str(thread.native_id) for thread in threading.enumerate()}
+    for task in (task for task in Path("/proc/self/task").glob("*") if task.name not in ours):
+        with contextlib.suppress(OSError):  # it has ended
+            if (task / "stat").read_bytes().rpartition(b")")[2].split()[0] == b"R":
+                return True
+    return False
 
 
 @in_forked_child

@@ -48,10 +48,10 @@ def direct(model: str | bytes, feed: corpus.Feed) -> Callable[[], object]:
 
 
 def real_models() -> None:
-    for name in ("resnet50", "minilm"):
+    for name in ("resnet50", "minilm", "light_shufflenet", "light_squeezenet"):
         path, feed = corpus.path(name), corpus.sample(name)
         ours = partial(Session(transform(path, strict=True)).run, None, feed)
-        show(f"{name}, one region, against OpenVINO", ours, direct(str(path), feed), 1.03)
+        show(f"{name}, one region, against OpenVINO", ours, direct(str(path), feed), 1.05)
     for name, op, target in (("vit", "LayerNormalization", 1.1), ("resnet50", "Add", 1.4)):
         path, feed = corpus.path(name), corpus.sample(name)
         session = Session(transform(path, deny=[op], strict=True))

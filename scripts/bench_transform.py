@@ -96,7 +96,20 @@ def large(folder: Path) -> None:
         )
 
 
+def on_openvino() -> None:
+    def cut(length: int) -> Callable[[], object]:
+        model = chain(length, every=2)
+        for node in model.graph.node[::2]:
+            node.op_type = "Add"
+            node.input.append("v0")
+        return partial(transform, model, "openvino")
+
+    long, short = best(cut(2000), cut(200))
+    print(f"2,000 nodes on OpenVINO: {long:.2f} s; {long / short:.1f}x a tenth (target 15x)")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
+        on_openvino()
         large(Path(scratch))
         piper(Path(scratch))

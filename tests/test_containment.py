@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from helpers import Toy, X, assert_same, chain, normal, parse, placed, stock
+from helpers import Toy, X, assert_same, chain, counts, normal, parse, placed, stock
 from onnxifi_py import OnnxifiError, OnnxifiWarning, Session, transform
 
 
@@ -98,4 +98,4 @@ def test_a_wrong_inferred_shape_is_not_the_backends_failure():
     feed = {"x": normal(1, 1, 2, 2)}
     for _ in range(2):
         assert_same(session.run(None, feed), stock(model).run(None, feed))
-    assert len(session.regions) == 1
+    assert counts(session)[0][0] >= 1

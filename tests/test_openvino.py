@@ -44,7 +44,12 @@ BIG = np.array([2**40, -(2**40) - 1, 16777217, 3])
         ("int32", "f = Cast<to=1>(x) b = Cast<to=2>(x) y = Cast<to=6>(b)", np.int32([300, -7])),
         ("double", "y = Mul(x, x)", np.array([1e100, 1 + 1e-12])),
         ("uint8", "y = Add(x, x)", np.uint8([200, 3])),
-        ("float", "h = Cast<to=10>(x) y = Cast<to=1>(h)", np.float32([0.3, 2.7, 1e5])),
+        pytest.param(
+            "float",
+            "h = Cast<to=10>(x) y = Cast<to=1>(h)",
+            np.float32([0.3, 2.7, 1e5]),
+            marks=pytest.mark.declines,
+        ),
         ("float", "y = ReduceMax(x)", np.float32([-np.inf, -np.inf])),
     ],
 )

@@ -190,6 +190,7 @@ def test_special_data_gives_the_right_value_and_costs_no_region(case, backend):
     [
         "t = Add(s, mask)",
         "t = Add(s, causal)",
+        "o = Less(mask, minus) f = Cast<to=1>(o) m = Mul(f, lowest) t = Add(s, m)",
         "t = Where(allowed, s, low)",
         "u = Add(s, causal) t = Add(u, mask)",
     ],
@@ -198,7 +199,14 @@ def test_an_attention_mask_is_ordinary_data(masking, deny, low, backend):
     model = parse(f"""g (float[B,2,L,8] x, float[B,1,1,L] mask) => (float[B,2,L,8] y) {{
         k = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, k) {masking} p = Softmax(t) y = MatMul(p, x) }}""")
     allowed, low = np.tri(5, dtype=bool), np.array(low, np.float32)
-    with_weights(model, allowed=allowed, low=low, causal=np.where(allowed, np.float32(0), low))
+    with_weights(
+        model,
+        minus=np.array(-1, np.float32),
+        lowest=np.array(LOWEST),
+        allowed=allowed,
+        low=low,
+        causal=np.where(allowed, np.float32(0), low),
+    )
     feed = {"x": normal(1, 2, 5, 8), "mask": np.float32([[[[0, 0, 0, low, low]]]])}
     session = Session(transform(model, backend, deny=deny, strict=True))
     for _ in range(10):

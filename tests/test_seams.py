@@ -291,7 +291,7 @@ def test_no_detections():
         "int64[1] most = {5}, float[1] iou = {0.5}, float[1] least = {0.5}, int64 two = {2}",
     )
     feeds = [{"boxes": normal(1, 5, 4), "scores": normal(1, 1, 5) + shift} for shift in (-9, 9, -9)]
-    survives(with_weights(model, w=normal(4, 3)), "openvino", *feeds, regions=2)
+    survives(with_weights(model, w=normal(4, 3)), "openvino", *feeds, regions=2, declined=2)
 
 
 @pytest.mark.parametrize("backend", ["openvino", Toy("Relu", "Sub", "RandomUniform")], ids=str)

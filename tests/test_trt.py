@@ -146,6 +146,7 @@ def trt(text, opset=17):
     return parse(text, opset, domains=["trt"])
 
 
+@pytest.mark.declines
 def test_codes_that_the_caller_sees_stay_uint8_and_are_exact():
     model = trt("""g (float[N] x, uint8[256] every) => (uint8[N] q, float[256] y) <float s = {1}> {
         q = trt.TRT_FP8QuantizeLinear(x, s) y = trt.TRT_FP8DequantizeLinear(every, s) }""")
@@ -178,6 +179,7 @@ def test_modelopts_scales_by_channel(kind, dtype, shape, aligned):
 
 @pytest.mark.parametrize("op", ["TRT_MXFP8DynamicQuantize", "TRT_MXFP8QuantizeLinear"])
 @pytest.mark.parametrize("opset", [15, 18])
+@pytest.mark.declines
 def test_mxfp8(op, opset):
     model = trt(
         f"""g (float[N,64] x) => (uint8[N,2] s, float[N,64] y) {{

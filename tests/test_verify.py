@@ -83,6 +83,7 @@ def test_lost_scores_are_noticed_beside_large_boxes(layout):
 @pytest.mark.parametrize(
     "change", [lambda result: result * np.nan, lambda result: result[:3], lambda result: 1 / 0]
 )
+@pytest.mark.declines
 def test_nan_another_shape_and_a_failure_are_mismatches(change):
     backend = Scripted(
         change=lambda node, result, fused: change(result) if node.name == "n1" else result

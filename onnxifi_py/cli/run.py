@@ -45,8 +45,9 @@ def run(
     # For a partitioned file, --shape only says what to generate.
     as_it_is = is_partitioned(path) and not cutting.given.keys() - {"shape", "strict"}
     part = None if as_it_is else cutting.transform(path)
+    feed = generate(part.source, {}) if part and given is None else given  # refuses a huge shape
     session = Session(part or path, strict=cutting.strict, custom_ops=custom_ops or ())
-    feed = generate(session.source, cutting.shapes if as_it_is else {}) if given is None else given
+    feed = generate(session.source, cutting.shapes) if feed is None else feed
     started = time.perf_counter()
     results = session.run(None, feed)
     seconds = time.perf_counter() - started

@@ -21,7 +21,15 @@ from onnxifi_backends.openvino.runner import Ports, Renewing, Runner, compile_mo
 from onnxifi_backends.openvino.sizes import pin_sizes
 from onnxifi_backends.openvino.special import special_figures
 from onnxifi_backends.openvino.speedups import upsample_by_convolution
-from onnxifi_py import Backend, Compiled, OnnxifiError, OnnxifiWarning, Subgraph, suggest
+from onnxifi_py import (
+    Backend,
+    Compiled,
+    DeclinedError,
+    OnnxifiError,
+    OnnxifiWarning,
+    Subgraph,
+    suggest,
+)
 
 # isort: split
 import openvino as ov  # after onnxifi_py, which switches its telemetry off
@@ -131,7 +139,7 @@ class OpenVino(Backend):
     def dump(self, compiled: Compiled) -> bytes:
         assert isinstance(compiled, Renewing)
         if not compiled.runner.ports.exportable:
-            raise NotImplementedError("an exported LSTM, GRU or RNN forgets which axis is time")
+            raise DeclinedError("an exported LSTM, GRU or RNN forgets which axis is time")
         stream = compiled.runner.compiled.export_model()
         stream.seek(0, io.SEEK_END)
         ports = json.dumps(compiled.runner.ports).encode()

@@ -47,7 +47,7 @@ _PICKS = frozenset("Clip Max MaxPool Min ReduceMax ReduceMin Relu Sign TopK".spl
 _COMPARES = frozenset("Equal Greater GreaterOrEqual Less LessOrEqual".split())
 _BITWISE = frozenset("BitwiseAnd BitwiseNot BitwiseOr BitwiseXor".split())
 _IN_32_BITS = (
-    _MOVES
+    (_MOVES - {"Where"})  # which is fused with a comparison of floats
     | _COMPARES
     | _BITWISE
     | {"Abs", "Add", "Cast", "Max", "Min", "Mul", "Neg", "Range", "Sub"}

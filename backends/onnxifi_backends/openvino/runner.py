@@ -116,7 +116,10 @@ class Runner:
             if not (array := inputs[position]).size:
                 raise DeclinedError("an empty tensor can crash it")
             tensors.append(tensor := ov.Tensor(layout(array), ov.Shape(array.shape), kind))
-            request.set_input_tensor(index, tensor)
+            try:
+                request.set_input_tensor(index, tensor)
+            except RuntimeError as error:  # which spoils nothing
+                raise ValueError(cause(error)) from None
         outputs: list[Any] = [None] * self._count
         for index, shape, dtype, layout, engine_shape, kind in self._fixed:
             outputs[index] = array = np.empty(shape, dtype)

@@ -16,7 +16,7 @@ import onnx
 import openvino as ov
 import openvino.opset13 as ops
 
-from onnxifi_backends.openvino.graph import barrier, constant, is_float, rank
+from onnxifi_backends.openvino.graph import barrier, constant, is_float, rank, replace
 from onnxifi_py import Subgraph
 
 # The reader turns these into arithmetic that broadcasts. The operand that says how long the first
@@ -119,9 +119,9 @@ def _einsum(op: Any) -> None:
             places.setdefault(label, []).append((position, axis))
     for same in places.values():
         sizes = [_size(op, *place) for place in same]
-        for size, place in itertools.product(sizes, same):
+        for size, (position, axis) in itertools.product(sizes, same):
             if size != 1:  # which broadcasts
-                _pin(op, *place, size)
+                _pin(op, position, axis, size)
 
 
 def _require(op: Any, position: int, holds: Any) -> None:
@@ -147,7 +147,10 @@ def _elements(op: Any) -> None:
     holds = ops.logical_or(fits(ops.shape_of(indices), ops.shape_of(data)), along)
     if rest:
         holds = ops.logical_and(holds, ops.equal(ops.shape_of(indices), ops.shape_of(rest[0])))
+    known = [size.get_length() if size.is_static else 0 for size in op.get_output_partial_shape(0)]
     _require(op, 1, holds)
+    if not rest:  # the result has the shape of the indices, of which all was just forgotten
+        replace(op.output(0), lambda: ops.reshape(op, np.array(known, np.int64), True))
 
 
 def _scatter_nd(op: Any) -> None:

@@ -24,7 +24,7 @@ from onnxifi_backends.openvino.graph import (
     like,
     rank,
 )
-from onnxifi_backends.openvino.ranges import HUGE, ORDINARY, Range, range_of
+from onnxifi_backends.openvino.ranges import HUGE, ORDINARY, UNDEFINED, Range, range_of
 
 _CARRY_MASKS = MOVES | {*CONVERSIONS, "Add", "Concat", "Maximum", "Minimum", "Pad", "Select"}
 _END_MASKS = COMPARISONS | {"ReduceMax", "Result", "ShapeOf", "Softmax"}
@@ -44,6 +44,9 @@ _FAITHFUL = MOVES | {
     "Subtract",
 }
 _FLOAT16_MAX = 65504
+# A region of a few nodes takes larger inputs, if no sum of many such terms can overflow in it.
+_FEW, _LARGE, _TERMS = 100, 2.0**90, 2.0**14
+_SUMS = ("Convolution", "BackpropData", "CumSum", "Einsum", "MatMul", "ReduceL1", "ReduceSum")
 
 
 def special_figures(model: Any, *, narrow: bool) -> list[Any]:
@@ -52,10 +55,13 @@ def special_figures(model: Any, *, narrow: bool) -> list[Any]:
     In a `narrow` precision sums overflow, and so does anything huge, which makes it easy to see.
     """
     ordered = model.get_ordered_ops()
-    watcher = _Watcher(_maskable(ordered), _only_passed_on(ordered), narrow)
-    for op in ordered:
-        watcher.visit(op)
-    return watcher.figures
+    sets = _maskable(ordered), _only_passed_on(ordered)
+    if len(ordered) < _FEW and not narrow:
+        lenient = _Watcher(*sets, narrow, _LARGE).visit_all(ordered)
+        if not lenient.watches_inside:
+            return lenient.figures
+        del lenient  # whose nodes would count as readers
+    return _Watcher(*sets, narrow, ORDINARY).visit_all(ordered).figures
 
 
 def _maskable(ordered: list[Any]) -> set[int]:
@@ -82,12 +88,22 @@ def _only_passed_on(ordered: list[Any]) -> set[int]:
     return {op.get_instance_id() for op in ordered} - refused
 
 
+def _is_table(op: Any) -> bool:
+    return all(
+        each.get_node().get_type_name() == "Gather" for each in op.output(0).get_target_inputs()
+    )
+
+
 def _is_positive(values: np.ndarray | None) -> bool:
     return values is not None and values.size == 1 and bool(values > 0)
 
 
 class _Watcher:
-    def __init__(self, maskable: set[int], passed_on: set[int], narrow: bool) -> None:
+    def __init__(
+        self, maskable: set[int], passed_on: set[int], narrow: bool, largest: float
+    ) -> None:
+        self.watches_inside = False  # a value that is not an input
+        self._largest = largest  # of an input
         self.figures: list[Any] = []
         self._maskable, self._passed_on, self._narrow = maskable, passed_on, narrow
         self._ranges: dict[int, Range] = {}
@@ -97,7 +113,12 @@ class _Watcher:
     def _range(self, value: Any) -> Range:
         return self._ranges[value.get_node().get_instance_id()]
 
-    def visit(self, op: Any) -> None:
+    def visit_all(self, ordered: list[Any]) -> _Watcher:
+        for op in ordered:
+            self._visit(op)
+        return self
+
+    def _visit(self, op: Any) -> None:
         kind, sources, key = op.get_type_name(), op.input_values(), op.get_instance_id()
         operands = [*map(self._range, sources)]
         for position, value in enumerate(sources):
@@ -116,7 +137,12 @@ class _Watcher:
             if key not in self._maskable:  # onnxruntime may overflow where this engine does not
                 self._limit(op.output(0), _FLOAT16_MAX / 4)
         found, maskable = range_of(op, operands), key in self._maskable
-        undefined = math.isnan(found.low)
+        if self._largest == _LARGE and kind.endswith(_SUMS):
+            found = Range(found.low * _TERMS, found.high * _TERMS, found.norm)
+        if kind == "Constant" and not found.size <= HUGE and _is_table(op):
+            self._ranges[key] = UNDEFINED  # so that what is looked up is watched
+            return
+        undefined, most = math.isnan(found.low), self._largest if kind == "Parameter" else ORDINARY
         too_large = found.high > HUGE or (found.low < -HUGE and not maskable)
         # What only moves an infinite constant about is looked at where that is used.
         passes_on = kind == "Constant" or kind in _CARRY_MASKS - {"Add"} or kind == "Result"
@@ -130,8 +156,8 @@ class _Watcher:
             )
             if is_float(op.output(0)) and not harmless:
                 self._watch(op.output(0), maskable)
-            low = -math.inf if maskable and is_float(op.output(0)) else -ORDINARY
-            found = Range(found.low if found.low > low else low, ORDINARY)
+            low = -math.inf if maskable and is_float(op.output(0)) else -most
+            found = Range(found.low if found.low > low else low, most)
         self._ranges[key] = found
 
     def _admit(self, op: Any, position: int, operand: Range) -> Range:
@@ -149,13 +175,20 @@ class _Watcher:
         if _key(value) in self._watched:
             return
         self._watched.add(_key(value))
-        axes = np.arange(rank(value))
+        axes, is_input = np.arange(rank(value)), value.get_node().get_type_name() == "Parameter"
+        self.watches_inside |= not is_input
+        is_lenient = is_input and self._largest == _LARGE
         if maskable:  # the mean is NaN if any element is
-            self.figures += [ops.reduce_mean(value, axes), ops.reduce_max(value, axes)]
+            figures = [ops.reduce_mean(value, axes), ops.reduce_max(value, axes)]
         elif self._narrow or not axes.size:
-            self.figures.append(ops.abs(ops.reduce_mean(value, axes)))
+            figures = [ops.abs(ops.reduce_mean(value, axes))]
         else:
-            self.figures.append(ops.reduce_l2(value, axes))
+            figures = [(ops.reduce_l1 if is_lenient else ops.reduce_l2)(value, axes)]
+        if is_lenient:
+            figures = [
+                ops.multiply(ops.convert(f, "f32"), np.float32(ORDINARY / _LARGE)) for f in figures
+            ]
+        self.figures += figures
 
     def _limit(self, value: Any, limit: float) -> None:
         if self._range(value).size > limit and not self._narrow:

@@ -54,7 +54,7 @@ def watched(subgraph: Subgraph, calls: Sequence[Call]) -> dict[str, bool]:
     for call in reversed(calls):
         carries = call.op in _CARRY_MASKS and not_masks.isdisjoint(call.outputs)
         if not (carries or call.op in _END_MASKS):
-            not_masks.update(call.inputs)
+            not_masks.update(call.inputs[:3] if call.op is fused.ATTENTION else call.inputs)
     found = [name for name in subgraph.inputs if subgraph.element_type(name) in FLOATS]
     stored = {
         t.name: t for t in subgraph.skeleton.graph.initializer if t.name not in subgraph.weights

@@ -49,6 +49,10 @@ def attempt(backend: Backend, case: Case, tolerance: float) -> Finding:
     try:
         return Finding(RIGHT, trial.run())
     except _FoundError as found:
+        if found.args[0] == NEVER_COMPUTED and any(
+            map(_is_special, case.feeds[trial.turn].values())
+        ):
+            return Finding(DECLINED, found.args[1])
         return Finding(found.args[0], found.args[1], trial.turn)
 
 
@@ -181,7 +185,12 @@ class _Attempt:
             "restored from a dump: ",
         )
         if backend.fingerprint() is not None:
-            data = self._call(backend.dump, [self._compiled(inputs)], when)
+            try:
+                data = self._call(backend.dump, [self._compiled(inputs)], when)
+            except _FoundError as found:
+                if found.args[0] == NEVER_COMPUTED:  # it declines to store this region
+                    return
+                raise
             run = self._call(backend.restore, [memoryview(bytearray(data))], when)
             self._compare(self._call(run, inputs, when), self._case.expected[0], when)
 
@@ -196,6 +205,11 @@ class _Attempt:
 
         with ThreadPoolExecutor(_THREADS) as pool:
             list(pool.map(once, range(_CALLS)))
+
+
+def _is_special(value: Any) -> bool:
+    is_float = isinstance(value, np.ndarray) and "float" in value.dtype.name
+    return is_float and not (value.size and np.isfinite(value).all())
 
 
 def _strided(value: Any) -> Any:
