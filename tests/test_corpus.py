@@ -10,13 +10,15 @@ import corpus
 from helpers import counts, relative_error, stock
 from onnxifi_py import Session, transform
 
+HUGE = "light_vgg19"  # its weights are all alike, so its last layers pass on values over 1e27
+
 
 def same_answers(name, part):
     feed, session = corpus.sample(name), Session(part)
     expected = stock(corpus.path(name)).run(None, feed)
     results = session.run(None, feed)
     assert len(session.regions) == len(part.regions)
-    assert not any(missed for _, missed in counts(session))
+    assert not any(missed for _, missed in counts(session)) or name == HUGE
     if name == "kokoro":  # it amplifies rounding, so far that onnxruntime differs from itself
         assert [r.shape for r in results] == [e.shape for e in expected]
     else:
@@ -39,7 +41,9 @@ def same_answers_by_region(name, part):
 
 
 @pytest.mark.parametrize("cut_up", [False, True], ids=["whole", "cut"])
-@pytest.mark.parametrize("name", corpus.MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.declines] * (n == HUGE)) for n in corpus.MODELS]
+)
 def test_openvino_gives_onnxruntimes_answers(name, cut_up):
     deny = corpus.MODELS[name].common_ops if cut_up else ()
     part = transform(corpus.path(name), deny=deny, strict=True)
@@ -67,6 +71,7 @@ def test_openvino_gives_onnxruntimes_answers(name, cut_up):
 
 
 @pytest.mark.slow
+@pytest.mark.declines  # which `same_answers` rules out for all but one model
 @pytest.mark.parametrize("name", corpus.MODELS)
 def test_each_op_type_denied_in_turn(name):
     source = transform(corpus.path(name), "reference").source

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
+import openvino as ov
 import openvino.opset13 as ops
 
 # These give elements of their first operand as they are.
@@ -29,12 +31,21 @@ def constant(value: Any) -> np.ndarray | None:
     op = value.get_node()
     while op.get_type_name() in CONVERSIONS:
         op = op.input_value(0).get_node()
-    return np.asarray(op.get_data()) if op.get_type_name() == "Constant" else None
+    if op.get_type_name() != "Constant":
+        return None
+    numbers = np.asarray(op.get_data())
+    if op.get_output_element_type(0) == ov.Type.bf16:  # whose bits it labels as float16
+        return numbers.view(ml_dtypes.bfloat16).astype(np.float32)
+    return numbers
 
 
 def like(number: Any, value: Any) -> Any:
     """A constant of the value's element type."""
-    return ops.constant(np.asarray(number, np.float32), value.get_element_type())
+    kind, array = value.get_element_type(), np.asarray(number, np.float32)
+    if kind == ov.Type.bf16:  # it takes no infinity for that, except as bits
+        bits = array.astype(ml_dtypes.bfloat16).reshape(1).view(np.uint16)
+        return ov.op.Constant(ov.Tensor(bits, ov.Shape([]), kind), shared_memory=False)
+    return ops.constant(array, kind)
 
 
 def barrier(value: Any) -> Any:

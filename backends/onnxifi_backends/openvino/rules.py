@@ -16,12 +16,12 @@ from onnxifi_py import attribute
 # random ops (which would draw other numbers from the same seed), and the ops that it gets wrong
 # whatever their attributes: BitShift, DynamicQuantizeLinear, HammingWindow, Hardmax (ties), LpNormalization (of
 # small vectors), NonMaxSuppression (at the threshold),
-# Unique, and the integer products, which
+# Unique, and most integer products, which
 # saturate or round ties differently.
 OPS = frozenset(
     """Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool
     BatchNormalization BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Cast CastLike Ceil
-    Celu CenterCropPad Clip Col2Im Compress Concat Constant ConstantOfShape Conv
+    Celu CenterCropPad Clip Col2Im Compress Concat Constant ConstantOfShape Conv ConvInteger
     ConvTranspose Cos Cosh CumSum DFT DeformConv DepthToSpace DequantizeLinear Div Dropout
     Einsum Elu Equal Erf Exp Expand EyeLike Flatten Floor GRU Gather
     GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater
@@ -306,6 +306,13 @@ def _conv(node: ir.Node) -> str | None:
     if strided and data and result and len(data) > 3 and data[1] == 1 and result[-1] == 1:
         return "one channel down to a single column is read wrongly"
     return None
+
+
+@_rule("ConvInteger")
+def _conv_integer(node: ir.Node) -> str | None:
+    filters = node.inputs[1].shape if node.inputs[1] else None
+    is_short = filters and filters.is_static() and np.prod(filters.numpy()[1:]) <= 256
+    return None if is_short else "a long sum would lose digits in float32"
 
 
 @_rule("ConvTranspose")

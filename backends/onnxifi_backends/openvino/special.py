@@ -136,6 +136,10 @@ class _Watcher:
             self._ranges[key] = Range(-_FLOAT16_MAX, _FLOAT16_MAX)
             if key not in self._maskable:  # onnxruntime may overflow where this engine does not
                 self._limit(op.output(0), _FLOAT16_MAX / 4)
+        if kind == "ScaledDotProductAttention" and len(sources) > 3 and not is_float(sources[3]):
+            shut = ops.select(sources[3], like(0, sources[0]), like(-np.inf, sources[0])).output(0)
+            self._ranges[shut.get_node().get_instance_id()] = Range(-math.inf, 0)
+            self._watch_rows(shut, -1, depth=0)
         found, maskable = range_of(op, operands), key in self._maskable
         if self._largest == _LARGE and kind.endswith(_SUMS):
             found = Range(found.low * _TERMS, found.high * _TERMS, found.norm)
@@ -195,9 +199,9 @@ class _Watcher:
             size = ops.reduce_max(ops.abs(ops.convert(value, "f32")), np.arange(rank(value)))
             self.figures.append(ops.multiply(size, np.float32(ORDINARY / limit)))
 
-    def _watch_rows(self, scores: Any, axis: int) -> None:
+    def _watch_rows(self, scores: Any, axis: int, depth: int = 8) -> None:
         """The Softmax of a row of -inf alone is NaN. The mask shows that, with no fusion lost."""
-        mask = self._mask_in(scores) if axis in (-1, rank(scores) - 1) else scores
+        mask = self._mask_in(scores, depth) if axis in (-1, rank(scores) - 1) else scores
         if (key := (_key(mask), axis if mask is scores else -1)) not in self._watched:
             self._watched.add(key)
             hidden = ops.convert(ops.equal(mask, like(-np.inf, mask)), "f32")
@@ -205,7 +209,7 @@ class _Watcher:
             found = ops.reduce_max(rows, np.arange(rank(rows.output(0))))
             self.figures.append(ops.multiply(found, np.float32(2 * ORDINARY)))
 
-    def _mask_in(self, value: Any, depth: int = 8) -> Any:
+    def _mask_in(self, value: Any, depth: int) -> Any:
         """A value that broadcasts to this one, and is -inf where this is."""
         op, kind = value.get_node(), value.get_node().get_type_name()
         if self._range(value).low >= -HUGE:
