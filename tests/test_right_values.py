@@ -163,6 +163,9 @@ SPECIAL = {
         NAN,
     ),
     "a NaN that is quantised": ("q = QuantizeLinear(x, one) y = DequantizeLinear(q, one)", NAN),
+    "an overflow of float16": ("h = Cast<to=10>(x) i = IsInf(h) y = Cast<to=1>(i)", 1e5),
+    "a number too small to be normal": ("a = Exp(x) y = Log(a)", -90),
+    "the sign of zero": ("a = Neg(x) y = Reciprocal(a)", 0),
     "a row that a mask shuts": ("a = Add(ones, x) y = Softmax(a)", -INF),
 }
 
@@ -334,3 +337,33 @@ def test_an_output_that_is_just_an_input_leaves_earlier_arrays_alone(last):
     for x in inputs:
         answers += session.run(None, {"x": x})
     assert_same(answers, [x.astype(np.float16).astype(np.float32) for x in inputs])
+
+
+@pytest.mark.parametrize(
+    "settings", ["axis=0", "axis=1", "axis=0, block_size=8", "axis=1, block_size=8"]
+)
+@pytest.mark.parametrize(
+    "use",
+    [
+        "y = MatMul(x, d)",
+        "y = Gemm<transB=1>(x, d)",
+        "t = Transpose(d) y = MatMul(x, t)",
+        "y = MatMul(d, x)",
+        "y = Gather(d, i)",
+        "y = Gather<axis=1>(d, i)",
+        f"{QDQ('x', 'a')} y = MatMul(a, d)",
+    ],
+)
+def test_a_weights_scales_may_run_along_any_axis(use, settings):
+    model = parse(f"""g (float[32,32] x, int64[2] i) => (y) <float s = {{0.1}}, uint8 z = {{128}}> {{
+        d = DequantizeLinear<{settings}>(codes, scales) {use} }}""")
+    shape = (32,) if "block" not in settings else (4, 32) if "axis=0" in settings else (32, 4)
+    with_weights(
+        model, codes=(normal(32, 32) * 30).astype(np.int8), scales=np.abs(normal(*shape)) / 30
+    )
+    session, feed = (
+        Session(transform(model, strict=True)),
+        {"x": normal(32, 32), "i": np.array([1, 7])},
+    )
+    assert_same(session.run(None, feed), unoptimised(model).run(None, feed), 1e-4)
+    assert counts(session) == [(1, 0)] or settings == "axis=1, block_size=8"  # which it refuses

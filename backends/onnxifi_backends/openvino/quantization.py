@@ -50,6 +50,8 @@ class Lowering:
                 self._quantize_in_kernel(node)
             elif node.op_type == "DequantizeLinear" and node.output[0] not in self._constants:
                 self._dequantize(node)
+            elif node.op_type == "DequantizeLinear" and not self._can_stay_compressed(node):
+                self._dequantize_ahead(node)
             elif node.output[0] in self._products:
                 self._product(node)
             else:
@@ -73,6 +75,42 @@ class Lowering:
             all(each is not None and each.size == 1 for each in found) and self._scalar(node, 1) > 0
         )
 
+    def _can_stay_compressed(self, weights: NodeProto) -> bool:
+        """Its kernels take a weight's scales to run along the rows of a table or the results of a
+        product, or in blocks along the sum, whatever the node says."""
+        shape, scales = (self._subgraph.shape(name) for name in weights.input[:2])
+        if shape is None or scales is None:
+            return False
+        if len(shape) < 2 or all(size == 1 for size in scales):
+            return True
+        axis, in_blocks = (
+            _setting(weights, "axis", 1) % len(shape),
+            bool(_setting(weights, "block_size", 0)),
+        )
+
+        def is_expected(reader: NodeProto) -> bool:
+            position = list(reader.input).index(weights.output[0])
+            if reader.op_type in ("Gemm", "MatMul") and position == 1 and len(shape) == 2:
+                results = 1 - _setting(reader, "transB", 0)
+                return axis == (1 - results if in_blocks else results)
+            is_table = reader.op_type == "Gather" and not _setting(reader, "axis", 0)
+            return (
+                axis == 0
+                and not in_blocks
+                and (is_table or (reader.op_type == "Conv" and position == 1))
+            )
+
+        return all(map(is_expected, self._readers.get(weights.output[0], ())))
+
+    def _dequantize_ahead(self, node: NodeProto) -> None:
+        if not _setting(node, "block_size", 0) and self._subgraph.shape(node.input[0]) is not None:
+            self._spell_out(node)
+            return
+        self._nodes.append(node := _copied(node))
+        result, node.output[0] = node.output[0], f"{node.output[0]}\1unfenced"
+        floats = self._add("Max", self._add("Cast", node.output[0], to=TensorProto.FLOAT), _IDLE)
+        self._add("Cast", floats, to=self._subgraph.element_type(result), gives=result)
+
     def _is_integer_product(self, node: NodeProto) -> bool:
         sources = [self._givers.get(name) for name in node.input[:2]]
         if node.op_type not in ("Conv", "Gemm", "MatMul") or not all(
@@ -86,6 +124,7 @@ class Lowering:
             self._subgraph.element_type(node.output[0]) == TensorProto.FLOAT
             and self._subgraph.element_type(data.input[0]) in _BYTES
             and self._is_per_tensor(data)
+            and self._can_stay_compressed(weights)
             and len(self._subgraph.shape(node.input[0]) or ()) > 1
             and stored is not None
             and stored.data_type == TensorProto.INT8
@@ -118,7 +157,7 @@ class Lowering:
     def _along_axis(self, node: NodeProto, position: int) -> str:
         """A scale or zero point in float32, shaped to broadcast. The rules saw to it that it can be."""
         value = self._add("Cast", node.input[position], to=TensorProto.FLOAT)
-        axis = next((item.i for item in node.attribute if item.name == "axis"), 1)
+        axis = _setting(node, "axis", 1)
         known = self._numbers(node, position)
         if known is not None and known.size == 1:
             return self._add("Reshape", value, np.zeros(0, np.int64))
@@ -168,9 +207,12 @@ class Lowering:
         return self._in_floats[codes]
 
     def _dequantize(self, node: NodeProto) -> None:
-        if self._subgraph.element_type(node.input[0]) not in _INTEGERS:
+        if self._subgraph.element_type(node.input[0]) in _INTEGERS:
+            self._spell_out(node)
+        else:
             self._nodes.append(node)
-            return
+
+    def _spell_out(self, node: NodeProto) -> None:
         x = self._as_floats(node.input[0])
         if any(node.input[2:]):
             x = self._add("Max", self._add("Sub", x, self._along_axis(node, 2)), _IDLE)
@@ -201,3 +243,7 @@ class Lowering:
 
 def _copied(node: NodeProto) -> NodeProto:
     return NodeProto.FromString(node.SerializeToString())
+
+
+def _setting(node: NodeProto, name: str, default: int) -> int:
+    return next((item.i for item in node.attribute if item.name == name), default)

@@ -14,10 +14,9 @@ from onnxifi_py import attribute
 
 # What its ONNX reader converts, less control flow (Session offloads the bodies instead), sequences,
 # random ops (which would draw other numbers from the same seed), and the ops that it gets wrong
-# whatever their attributes: BitShift, DynamicQuantizeLinear, HammingWindow, Hardmax (ties), LpNormalization (of
-# small vectors), NonMaxSuppression (at the threshold),
-# Unique, and most integer products, which
-# saturate or round ties differently.
+# whatever their attributes: BitShift, DynamicQuantizeLinear, HammingWindow, Hardmax (ties), Unique,
+# LpNormalization (of small vectors), NonMaxSuppression (at the threshold), and most integer products,
+# which saturate or round ties differently.
 OPS = frozenset(
     """Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool
     BatchNormalization BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Cast CastLike Ceil

@@ -31,7 +31,7 @@ _END_MASKS = COMPARISONS | {"ReduceMax", "Result", "ShapeOf", "Softmax"}
 # These take a constant that is infinite, such as a bound of Clip, as it is.
 _TAKE_INFINITY = _CARRY_MASKS | COMPARISONS | {"Multiply", "Result", "ShapeOf"}
 # These give a NaN or an infinity just where IEEE 754 does, and the second kind passes one on.
-_PARTIAL = frozenset("Acos Acosh Asin Atanh Divide Log Sqrt".split())
+_PARTIAL = frozenset("Acos Acosh Asin Atanh Log Sqrt".split())
 _FAITHFUL = MOVES | {
     "Abs",
     "Add",
@@ -130,8 +130,8 @@ class _Watcher:
             and op.get_output_element_type(0).is_integral_number()
         ):
             self._limit(sources[0], 2.0**31 - 256)
-        elif kind == "Result" and sources[0].get_element_type().get_type_name() == "f16":
-            self._limit(sources[0], _FLOAT16_MAX)  # it would saturate
+        elif kind in ("IsInf", "Result") and sources[0].get_element_type().get_type_name() == "f16":
+            self._limit(sources[0], _FLOAT16_MAX)  # it would saturate, or stay wide
         if kind == "Parameter" and op.get_output_element_type(0).get_type_name() == "f16":
             self._ranges[key] = Range(-_FLOAT16_MAX, _FLOAT16_MAX)
             if key not in self._maskable:  # onnxruntime may overflow where this engine does not
@@ -141,6 +141,8 @@ class _Watcher:
             self._ranges[shut.get_node().get_instance_id()] = Range(-math.inf, 0)
             self._watch_rows(shut, -1, depth=0)
         found, maskable = range_of(op, operands), key in self._maskable
+        # The -inf of these may come from a number that was flushed to zero, or lost its sign.
+        maskable &= kind not in ("Log", "Power") and (kind != "Divide" or not math.isnan(found.low))
         if self._largest == _LARGE and kind.endswith(_SUMS):
             found = Range(found.low * _TERMS, found.high * _TERMS, found.norm)
         if kind == "Constant" and not found.size <= HUGE and _is_table(op):
@@ -152,12 +154,7 @@ class _Watcher:
         passes_on = kind == "Constant" or kind in _CARRY_MASKS - {"Add"} or kind == "Result"
         if undefined or (too_large and not passes_on):
             # An operand that cannot be negative may be tiny, and the engine flushes that to zero.
-            harmless = (
-                kind in _PARTIAL
-                and key in self._passed_on
-                and operands[-1].low < 0
-                and constant(sources[-1]) is None
-            )
+            harmless = kind in _PARTIAL and key in self._passed_on and operands[0].low < 0
             if is_float(op.output(0)) and not harmless:
                 self._watch(op.output(0), maskable)
             low = -math.inf if maskable and is_float(op.output(0)) else -most

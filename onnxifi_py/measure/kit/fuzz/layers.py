@@ -197,12 +197,18 @@ def quantised_unit(d: Draft, x: Value) -> Value:
             return d(
                 "DequantizeLinear", _codes(d, *shape), d.pick(0.01, 1.0), np.int8(d.pick(0, 0, 2))
             )
+        axis = d.pick(axis, axis, d.between(0, len(shape) - 1))
         scales = d.floats(0.004 * (1 + np.arange(shape[axis]) % 5))
         return d(
             "DequantizeLinear", _codes(d, *shape), scales, np.zeros(shape[axis], np.int8), axis=axis
         )
 
-    x, inner = quantised(d, x), d.between(0, 3)
+    if d.chance(0.1):
+        require(x.rank)
+        return d(
+            "Add", x, d("Gather", weights([20, x.shape[-1]], 0), d.input(np.array([3]), "fixed"))
+        )
+    x, inner = quantised(d, x) if d.chance(0.85) else x, d.between(0, 3)
     if inner == 0:
         require(x.rank)
         y = d("MatMul", x, weights([x.shape[-1], d.pick(1, 5, 300)], 1))
