@@ -116,6 +116,23 @@ ORDINARY = {
         "float[1,1,1,3] w = {1, 2, 3}",
         "a = Neg(x) y = Conv<strides=[1,2]>(a, w)",
     ),
+    "Abs of a Concat that another node reads": (
+        [-1, 2],
+        "",
+        "c = Concat<axis=0>(x, x) a = Abs(c) y = Sub(a, c)",
+        [2, 0, 2, 0],
+    ),
+    "two reductions with a factor each": (
+        normal(5, 3, 8),
+        "float c = {1e-9}, float k = {7}, int64[1] i = {1}",
+        "a = ReduceL1(x) b = Mul(a, c) r = ReduceSum<keepdims=0>(x, i) d = Div(r, k) e = Mul(r, k) y = Sum(b, d, e)",
+    ),
+    "indices from the end": (
+        [1, 2, 3],
+        "int64[2] i = {-1, -3}",
+        "a = Neg(x) y = GatherElements(a, i)",
+        [-3, -1],
+    ),
     "a constant near that of Gelu": (
         RAMP / 4 - 2,
         "float r = {1.4}, float o = {1}, float h = {0.5}",

@@ -116,7 +116,7 @@ class OpenVino(Backend):
             )
             # Last, since the nodes that are added above lose a NaN too.
             special = special_figures(converted.model, narrow=self.precision == "f16")
-            reasons = add_checks(converted.model, special)
+            limits = add_checks(converted.model, special)
             compiled, passed_on = compile_model(converted.model, self.device, settings)
         except RuntimeError as error:
             raise RuntimeError(cause(error)) from error
@@ -125,7 +125,7 @@ class OpenVino(Backend):
         )
         return Runner(
             compiled,
-            Ports(converted.positions, passed_on, reasons, exportable, subgraph.threads),
+            Ports(converted.positions, passed_on, limits, exportable, subgraph.threads),
             converted.memory,
         )
 

@@ -8,40 +8,39 @@ from typing import Any
 import numpy as np
 import openvino.opset13 as ops
 
-from onnxifi_backends.openvino.graph import constant, is_float, rank
-from onnxifi_backends.openvino.ranges import ORDINARY
+from onnxifi_backends.openvino.graph import constant, is_float, magnitude, rank
 
 SPECIAL = "a value is not finite, or is huge"
 
 
-def add_checks(model: Any, special: list[Any]) -> list[str]:
+def add_checks(model: Any, special: list[tuple[Any, float]]) -> list[tuple[float, str]]:
     """Add an output of figures, if there are any, and then the receipt.
 
-    Returns, for each figure, what is wrong if it is not at most `ORDINARY`.
+    Returns each figure's limit, and what is wrong if it does not keep that.
     """
-    figures = [ops.convert(figure, "f32") for figure in special]
-    reasons = [SPECIAL] * len(figures)
+    figures = [ops.convert(figure, "f32") for figure, _ in special]
+    limits = [(limit, SPECIAL) for _, limit in special]
     for op in model.get_ordered_ops():
         guard, reason = _GUARDS.get(op.get_type_name(), (None, ""))
         if guard and (holds := guard(op)):
             figures.append(_figure(holds))
-            reasons.append(reason)
+            limits.append((0, reason))
     if margins := [found for op in model.get_ordered_ops() if (found := _margins(op))]:
         shapes, least = zip(*margins, strict=True)
         fits = ops.greater(ops.concat([*map(ops.shape_of, shapes)], 0), np.concatenate(least))
         figures.append(_figure(fits))
-        reasons.append("an input is so small that a result is empty, or a single column")
+        limits.append((0, "an input is so small that a result is empty, or a single column"))
     if figures:
         model.add_results([ops.result(ops.concat([ops.unsqueeze(each, 0) for each in figures], 0))])
     # The engine copies a constant to the caller only when all else is done.
     model.add_results([ops.result(ops.constant(np.ones(1, np.float32)))])
-    return reasons
+    return limits
 
 
 def _figure(holds: Any) -> Any:
     # One more element, since a reduction over none is not to be trusted.
     flat = ops.concat([ops.reshape(holds, [-1], False), ops.constant([True])], 0)
-    return ops.select(ops.reduce_logical_and(flat, [0]), np.float32(0), np.float32(2 * ORDINARY))
+    return ops.select(ops.reduce_logical_and(flat, [0]), np.float32(0), np.float32(1))
 
 
 def _margins(op: Any) -> tuple[Any, np.ndarray] | None:
@@ -64,6 +63,8 @@ def _margins(op: Any) -> tuple[Any, np.ndarray] | None:
         stride, is_plain = settings["strides"][-1], kind == "Convolution" and rank(value) > 3
         if is_plain and stride > 1 and op.get_input_partial_shape(1)[1] == 1:
             least[-1] += stride
+    elif kind == "MVN":
+        value, least = op.input_value(0), np.zeros(rank(value), np.int64)
     elif kind.endswith(("Interpolate", "BackpropData")) or (kind == "Range" and is_float(value)):
         least = np.zeros(rank(value), np.int64)
     else:
@@ -98,7 +99,12 @@ def _indices_in_range(op: Any) -> Any:
     size = ops.gather(ops.shape_of(data, indices.get_element_type()), axes % rank(data), 0)
     in_range = ops.logical_and(ops.less(indices, size), ops.less_equal(ops.negative(size), indices))
     if kind != "Gather":
-        safe = ops.multiply(indices, ops.convert(in_range, indices.get_element_type()))
+        zero = ops.constant(0, indices.get_element_type())  # and with open sizes, none from the end
+        counted_up = ops.add(
+            indices,
+            ops.multiply(size, ops.convert(ops.less(indices, zero), zero.get_element_type())),
+        )
+        safe = ops.multiply(counted_up, ops.convert(in_range, indices.get_element_type()))
         op.input(1).replace_source_output(safe.output(0))
     return in_range
 
@@ -109,7 +115,7 @@ def _integers_fit(op: Any) -> Any:
     kind = op.get_output_element_type(0).get_type_name()
     if kind != "i64" and (product or kind != "i32"):
         return None
-    a, b = (ops.abs(ops.convert(value, "f32")) for value in op.input_values())
+    a, b = (magnitude(ops.convert(value, "f32").output(0)) for value in op.input_values())
     if product:
         return ops.less(ops.multiply(a, b), np.float32(2**30))
     return ops.logical_and(ops.less(a, np.float32(2**24)), ops.greater(b, np.float32(0)))

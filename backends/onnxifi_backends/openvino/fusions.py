@@ -114,6 +114,9 @@ def _separate_constant(op: Any, position: int, host: str | None) -> bool:
             return False
         _block(op, 1 - position)
         return True
+    if host and host.startswith("Reduce") and op.get_type_name() in ("Divide", "Multiply"):
+        _block(op, 1 - position)  # two reductions with a factor each would share one
+        return True
     number = constant(fixed)
     distances = np.abs(np.abs(number.item() if number is not None else 0) / _IN_ACTIVATIONS - 1)
     if is_near := bool(2e-6 < distances.min() < 0.03):

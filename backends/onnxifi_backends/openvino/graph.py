@@ -53,6 +53,11 @@ def barrier(value: Any) -> Any:
     return ops.maximum(value, like(-np.inf, value)).output(0)
 
 
+def magnitude(value: Any) -> Any:
+    """Abs. The engine would move its own into a Concat of vectors, and so change that for all readers."""
+    return ops.maximum(value, ops.negative(value)) if rank(value) == 1 else ops.abs(value)
+
+
 def replace(value: Any, build: Any) -> None:
     """Give the value's readers the result of `build()`, which may itself read the value."""
     readers = value.get_target_inputs()

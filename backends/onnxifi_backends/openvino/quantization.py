@@ -8,6 +8,7 @@ left to its integer kernels, which are several times faster, and only where they
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -130,6 +131,7 @@ class Lowering:
             and stored.data_type == TensorProto.INT8
             and len(stored.dims) > 1
             and math.prod(stored.dims) >= _WORTH_INTEGERS
+            and (node.op_type != "Conv" or _is_usual_convolution(node, stored.dims))
             and points is not None
             and not points.any()
         )
@@ -239,6 +241,18 @@ class Lowering:
         ):
             node.output[0] = f"{result}\1unfenced"
             self._add("Max", node.output[0], _IDLE, gives=result)
+
+
+def _is_usual_convolution(node: NodeProto, filters: Sequence[int]) -> bool:
+    """Dense or depthwise, undilated and evenly padded. Its integer kernels get some others wrong."""
+    lists = {item.name: list(item.ints) for item in node.attribute}
+    groups, pads = _setting(node, "group", 1), lists.get("pads", [])
+    is_depthwise = (filters[0], filters[1]) == (groups, 1)
+    return (
+        (is_depthwise or (groups == 1 and filters[1] > 1))
+        and set(lists.get("dilations", ())) <= {1}
+        and pads[: len(pads) // 2] == pads[len(pads) // 2 :]
+    )
 
 
 def _copied(node: NodeProto) -> NodeProto:

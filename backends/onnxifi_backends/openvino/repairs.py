@@ -15,6 +15,7 @@ from onnxifi_backends.openvino.graph import (
     constant,
     is_float,
     like,
+    magnitude,
     rank,
     replace,
 )
@@ -44,7 +45,7 @@ def _softplus(op: Any) -> Any:
     ):
         return None
     x = op.input_value(0)
-    small, one = ops.exp(ops.negative(ops.abs(x))), like(1, x)
+    small, one = ops.exp(ops.negative(magnitude(x))), like(1, x)
     # log(1 + small), by its series where the sum would lose the digits of `small`.
     series = ops.multiply(
         small,
@@ -111,9 +112,17 @@ def _tile(op: Any) -> Any:
     return x
 
 
+def _abs(op: Any) -> Any:
+    x = op.input_value(0)
+    return (
+        magnitude(x) if rank(x) == 1 and (is_float(x) or len(x.get_target_inputs()) > 1) else None
+    )
+
+
 _REPAIRS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(CONVERSIONS, _truncate),
     "Interpolate": nearest_by_gathering,
+    "Abs": _abs,
     "Divide": _divide,
     "MatMul": _product_of_vectors,
     "IsNaN": _never_true,

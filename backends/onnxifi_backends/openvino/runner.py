@@ -12,7 +12,6 @@ import openvino as ov
 
 from onnxifi_backends.openvino.convert import TYPES
 from onnxifi_backends.openvino.engine import cause, core
-from onnxifi_backends.openvino.ranges import ORDINARY
 from onnxifi_py import DeclinedError, keep_after_fork
 
 _NUMPY = {engine.get_type_name(): dtype.numpy() for dtype, engine in TYPES.items()}
@@ -70,9 +69,7 @@ def compile_model(model: Any, device: str, settings: object) -> tuple[Any, list[
 class Ports(NamedTuple):
     positions: list[int]  # of each of the engine's inputs among the region's
     passed_on: list[int | None]  # for each output that is just one of the engine's inputs, which
-    reasons: list[
-        str
-    ]  # for each figure in the output after the region's, what is wrong if it is large
+    limits: list[tuple[float, str]]  # of each figure in the output after the region's, and why
     exportable: bool
     threads: int
 
@@ -83,10 +80,10 @@ class Runner:
         keep_after_fork(self)
         self.ports = ports
         self._memory = memory  # that the engine's constants point into
-        self._count = len(compiled.outputs) - 1 - bool(ports.reasons)  # of the region's outputs
+        self._count = len(compiled.outputs) - 1 - bool(ports.limits)  # of the region's outputs
         self._request = compiled.create_infer_request()
         self._figures, self._receipt = (
-            np.zeros(len(ports.reasons), np.float32),
+            np.zeros(len(ports.limits), np.float32),
             np.zeros(1, np.float32),
         )
         extras = [buffer for buffer in (self._figures, self._receipt) if buffer.size]
@@ -132,8 +129,8 @@ class Runner:
             outputs[index] = request.get_output_tensor(index).data.view(dtype).copy()
         for index, position, dtype in self._copied:
             outputs[index] = np.array(inputs[position], dtype, order="C")
-        for reason, figure in zip(self.ports.reasons, self._figures.tolist()):  # noqa: B905
-            if not figure <= ORDINARY:  # nor is NaN
+        for (limit, reason), figure in zip(self.ports.limits, self._figures.tolist()):  # noqa: B905
+            if not figure <= limit:  # nor is NaN
                 raise DeclinedError(reason)
         return outputs
 

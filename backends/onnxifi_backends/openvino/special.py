@@ -22,6 +22,7 @@ from onnxifi_backends.openvino.graph import (
     constant,
     is_float,
     like,
+    magnitude,
     rank,
 )
 from onnxifi_backends.openvino.ranges import HUGE, ORDINARY, UNDEFINED, Range, range_of
@@ -49,8 +50,8 @@ _FEW, _LARGE, _TERMS = 100, 2.0**90, 2.0**14
 _SUMS = ("Convolution", "BackpropData", "CumSum", "Einsum", "MatMul", "ReduceL1", "ReduceSum")
 
 
-def special_figures(model: Any, *, narrow: bool) -> list[Any]:
-    """Scalars that are at most `ORDINARY` in a run without special data.
+def special_figures(model: Any, *, narrow: bool) -> list[tuple[Any, float]]:
+    """Scalars, each with the limit that it keeps in a run without special data.
 
     In a `narrow` precision sums overflow, and so does anything huge, which makes it easy to see.
     """
@@ -104,7 +105,7 @@ class _Watcher:
     ) -> None:
         self.watches_inside = False  # a value that is not an input
         self._largest = largest  # of an input
-        self.figures: list[Any] = []
+        self.figures: list[tuple[Any, float]] = []
         self._maskable, self._passed_on, self._narrow = maskable, passed_on, narrow
         self._ranges: dict[int, Range] = {}
         self._masks: dict[object, Any] = {}  # what `_mask_in` has built, so that layers share it
@@ -185,16 +186,12 @@ class _Watcher:
             figures = [ops.abs(ops.reduce_mean(value, axes))]
         else:
             figures = [(ops.reduce_l1 if is_lenient else ops.reduce_l2)(value, axes)]
-        if is_lenient:
-            figures = [
-                ops.multiply(ops.convert(f, "f32"), np.float32(ORDINARY / _LARGE)) for f in figures
-            ]
-        self.figures += figures
+        self.figures += [(figure, _LARGE if is_lenient else ORDINARY) for figure in figures]
 
     def _limit(self, value: Any, limit: float) -> None:
         if self._range(value).size > limit and not self._narrow:
-            size = ops.reduce_max(ops.abs(ops.convert(value, "f32")), np.arange(rank(value)))
-            self.figures.append(ops.multiply(size, np.float32(ORDINARY / limit)))
+            sizes = magnitude(ops.convert(value, "f32").output(0))
+            self.figures.append((ops.reduce_max(sizes, np.arange(rank(value))), limit))
 
     def _watch_rows(self, scores: Any, axis: int, depth: int = 8) -> None:
         """The Softmax of a row of -inf alone is NaN. The mask shows that, with no fusion lost."""
@@ -204,7 +201,7 @@ class _Watcher:
             hidden = ops.convert(ops.equal(mask, like(-np.inf, mask)), "f32")
             rows = ops.reduce_min(hidden, [key[1]]) if rank(mask) else hidden
             found = ops.reduce_max(rows, np.arange(rank(rows.output(0))))
-            self.figures.append(ops.multiply(found, np.float32(2 * ORDINARY)))
+            self.figures.append((found, 0))
 
     def _mask_in(self, value: Any, depth: int) -> Any:
         """A value that broadcasts to this one, and is -inf where this is."""

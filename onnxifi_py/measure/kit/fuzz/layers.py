@@ -21,6 +21,8 @@ def _window(d: Draft, x: Value, *, dilates: bool = True) -> dict[str, Any]:
         return settings | {"auto_pad": d.pick("SAME_UPPER", "SAME_LOWER", "VALID")}
     if dilates and d.chance(0.2):
         settings["dilations"] = [d.pick(1, 2) for _ in axes]
+    if d.chance(0.3):
+        return settings | {"pads": [size // 2 for size in kernel * 2]}
     return settings | {"pads": [d.between(0, size - 1) for size in kernel * 2]}
 
 
