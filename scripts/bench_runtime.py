@@ -20,7 +20,7 @@ import openvino
 import corpus
 from onnxifi_py import Session, transform
 from onnxifi_py.measure.timing import race
-from synthetic import chain
+from synthetic import chain, small_cnn
 
 
 def show(
@@ -48,7 +48,7 @@ def direct(model: str | bytes, feed: corpus.Feed) -> Callable[[], object]:
 
 
 def real_models() -> None:
-    for name in ("resnet50", "minilm", "light_shufflenet", "light_squeezenet"):
+    for name in ("resnet50", "minilm", "light_squeezenet"):
         path, feed = corpus.path(name), corpus.sample(name)
         ours = partial(Session(transform(path, strict=True)).run, None, feed)
         show(f"{name}, one region, against OpenVINO", ours, direct(str(path), feed), 1.05)
@@ -58,6 +58,42 @@ def real_models() -> None:
         plain = partial(onnxruntime.InferenceSession(path).run, None, feed)
         label = f"{name} without {op}, {len(session.regions)} regions, against onnxruntime"
         show(label, partial(session.run, None, feed), plain, target)
+
+
+def small_model() -> None:
+    model, feed = small_cnn(), {"v0": np.random.default_rng(0).random((1, 3, 96, 96), np.float32)}
+    ours = partial(Session(transform(model, strict=True)).run, None, feed)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+    show(
+        "A small CNN, against OpenVINO at that batch",
+        ours,
+        direct(model.SerializeToString(), feed),
+        1.05,
+    )
+
+
+def quantised() -> None:
+    """ResNet-50 from onnxruntime's quantiser, with a scale for each channel of the weights."""
+    from onnxruntime import quantization
+
+    class Samples(quantization.CalibrationDataReader):
+        def __init__(self) -> None:
+            self._left = (corpus.sample("resnet50", index) for index in range(3))
+
+        def get_next(self) -> corpus.Feed | None:
+            return next(self._left, None)
+
+    feed = corpus.sample("resnet50")
+    for kind in (quantization.QuantType.QInt8, quantization.QuantType.QUInt8):
+        with tempfile.TemporaryDirectory() as folder:
+            path = f"{folder}/m.onnx"
+            quantization.quantize_static(
+                corpus.path("resnet50"), path, Samples(), per_channel=True, activation_type=kind
+            )
+            ours = partial(Session(transform(path, strict=True)).run, None, feed)
+            plain = partial(onnxruntime.InferenceSession(path).run, None, feed)
+            show(f"ResNet-50 in {kind}, against onnxruntime", ours, plain, 1)
+            show("The same against OpenVINO's own quantisation", ours, direct(path, feed), 1)
 
 
 def second_start() -> None:
@@ -111,5 +147,7 @@ if __name__ == "__main__":
     print(*openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"))
     os.environ["ONNXIFI_CACHE"] = ""
     tiny_pieces()
+    small_model()
     real_models()
+    quantised()
     second_start()

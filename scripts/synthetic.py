@@ -1,5 +1,7 @@
 """Generated models for benchmarks."""
 
+import itertools
+
 import numpy as np
 import onnx
 
@@ -33,5 +35,23 @@ def mixer(blocks: int, width: int = 64) -> onnx.ModelProto:
     model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
         mixer (float[N, {width}] v0) => (float[N, {width}] v{blocks})
         <float small = {{0.01}}, float[{width}] gain = {{{", ".join(["1"] * width)}}}> {{ {"".join(lines)} }}""")
+    model.graph.initializer.extend(tensors)
+    return model
+
+
+def small_cnn() -> onnx.ModelProto:
+    """Six convolutions on a picture of 96x96, with an open batch and seeded weights."""
+    random, lines, tensors = np.random.default_rng(0), [], []
+    for i, (before, after) in enumerate(itertools.pairwise([3, 32, 32, 64, 64, 96, 96])):
+        weight = random.standard_normal((after, before, 3, 3), np.float32) / np.float32(
+            3 * before**0.5
+        )
+        tensors.append(onnx.numpy_helper.from_array(weight, f"w{i}"))
+        lines.append(
+            f"c{i} = Conv<pads=[1,1,1,1], strides={[1 + i % 2] * 2}>(v{i}, w{i}) v{i + 1} = Relu(c{i})"
+        )
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
+        cnn (float[N, 3, 96, 96] v0) => (float[N, 96, 1, 1] y)
+        {{ {" ".join(lines)} y = GlobalAveragePool(v6) }}""")
     model.graph.initializer.extend(tensors)
     return model

@@ -62,6 +62,14 @@ def test_the_fallback_is_exact_on_an_emulated_processor_with_only_avx2():
     assert done.stdout.split() == ["False", "True", "False"], done.stderr[-2000:]
 
 
+def test_the_fallback_honours_a_scale_for_each_channel_of_an_activation():
+    model = parse("""g (float[1,2] x) => (float[1,2] y)
+        <float s = {1}, uint8 z = {0}, float[2] t = {0.25, 0.5}, uint8[2] u = {0, 0}> {
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) p = Softmax(d)
+        r = QuantizeLinear(p, t, u) y = DequantizeLinear(r, t, u) }""")
+    assert Session(model).run(None, {"x": np.float32([[0, 1]])})[0].tolist() == [[0.25, 0.5]]
+
+
 def on_openvino():
     for body in PRODUCTS[:2]:
         session = Session(transform(product(body), strict=True))

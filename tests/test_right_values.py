@@ -133,6 +133,11 @@ ORDINARY = {
         "a = Neg(x) y = GatherElements(a, i)",
         [-3, -1],
     ),
+    "Expand after a convolution": (
+        normal(1, 16, 5, 8),
+        f"float[16,1,3,2] w = {{{','.join('12' * 48)}}}, int64[5] n = {{2,3,1,1,1}}",
+        "a = ConvTranspose<strides=[2,2]>(x, w) y = Expand(a, n)",
+    ),
     "a constant near that of Gelu": (
         RAMP / 4 - 2,
         "float r = {1.4}, float o = {1}, float h = {0.5}",

@@ -140,7 +140,7 @@ class OnnxRuntime(Backend):
                 "WeightBiasQuantization",
                 "QDQSelectorActionTransformer",
             ]
-        if any(map(_is_pooled_wrongly_as_integers, model.graph.node)) and not subgraph.alone:
+        if any(_is_fused_wrongly(node, subgraph) for node in model.graph.node):
             disabled.append("QDQSelectorActionTransformer")
         files: dict[str, np.ndarray] = {}
         for tensor in () if whole else model.graph.initializer:
@@ -206,7 +206,11 @@ def _set_by_default(options: Any, key: str, value: str) -> str:
         return value
 
 
-def _is_pooled_wrongly_as_integers(node: onnx.NodeProto) -> bool:
+def _is_fused_wrongly(node: onnx.NodeProto, subgraph: Subgraph) -> bool:
+    """Its integer kernels take one scale for an activation, and count a pool's last window wrongly."""
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        has_several = any(size != 1 for size in subgraph.shape(node.input[1]) or ())
+        return has_several and node.input[0] not in subgraph.source.constants
     switches = (item.name for item in node.attribute if item.i)
     return node.op_type == "AveragePool" and {"ceil_mode", "count_include_pad"}.issubset(switches)
 

@@ -65,7 +65,9 @@ def _margins(op: Any) -> tuple[Any, np.ndarray] | None:
             least[-1] += stride
     elif kind == "MVN":
         value, least = op.input_value(0), np.zeros(rank(value), np.int64)
-    elif kind.endswith(("Interpolate", "BackpropData")) or (kind == "Range" and is_float(value)):
+    elif kind.endswith(("Interpolate", "BackpropData", "NonZero")) or (
+        kind == "Range" and is_float(value)
+    ):
         least = np.zeros(rank(value), np.int64)
     else:
         return None

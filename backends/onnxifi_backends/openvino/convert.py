@@ -149,6 +149,11 @@ def _check_outputs(model: Any, graph: onnx.GraphProto) -> None:
     for op in model.get_ops():
         if any(output.get_partial_shape().rank.is_dynamic for output in op.outputs()):
             raise RuntimeError("it cannot tell the rank of the result")
+        is_open = (
+            op.get_type_name().endswith("BackpropData") and op.get_input_partial_shape(0).is_dynamic
+        )
+        if is_open and "same" in op.get_attributes()["auto_pad"].lower():
+            raise RuntimeError("automatic padding of a dynamic shape is left out")
     if len(model.outputs) != len(graph.output):
         raise RuntimeError("it drops a result")
     for found, declared in zip(model.outputs, graph.output, strict=True):

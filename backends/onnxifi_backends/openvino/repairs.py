@@ -21,10 +21,16 @@ from onnxifi_backends.openvino.graph import (
 )
 from onnxifi_backends.openvino.resize import nearest_by_gathering
 
+# The engine may lay out the results of these, and so of what follows, with the channels last.
+_CHANNELS_LAST = ("Convolution", "BackpropData", "Pool", "Interpolate")
+
 
 def repair(model: Any) -> None:
-    for op in model.get_ordered_ops():
-        if build := _REPAIRS.get(op.get_type_name()):
+    ordered = model.get_ordered_ops()
+    moves_channels = any(op.get_type_name().endswith(_CHANNELS_LAST) for op in ordered)
+    repairs = _REPAIRS | ({"Broadcast": _broadcast, "Tile": _tile} if moves_channels else {})
+    for op in ordered:
+        if build := repairs.get(op.get_type_name()):
             replace(op.output(0), partial(build, op))
 
 
@@ -93,15 +99,21 @@ def _product_of_vectors(op: Any) -> Any:
     return ops.squeeze(barrier(product.output(0)), lacking)
 
 
+def _broadcast(op: Any) -> Any:
+    """It shares the kernel of Tile."""
+    x, target = op.input_values()[:2]
+    is_picture = rank(x) > 2 and rank(op.output(0)) in (4, 5)
+    if not (is_float(x) and is_picture) or constant(x) is not None:
+        return None
+    if op.get_attributes()["mode"].lower() == "explicit":
+        return None
+    return ops.add(x, ops.broadcast(like(-0.0, x), target))
+
+
 def _tile(op: Any) -> Any:
-    """With open shapes, its kernel mixes up the axes of a tensor whose channels come last."""
+    """Its kernel mixes up the axes of a tensor whose channels come last."""
     x, repeats = op.input_value(0), constant(op.input_value(1))
-    if (
-        repeats is None
-        or rank(x) not in (4, 5)
-        or x.get_partial_shape().is_static
-        or not repeats.all()
-    ):
+    if repeats is None or rank(x) not in (4, 5) or not repeats.all():
         return None
     for axis in np.flatnonzero(repeats != 1).tolist():
         length = ops.gather(ops.shape_of(x), axis, 0)
@@ -129,5 +141,4 @@ _REPAIRS: dict[str, Callable[[Any], Any]] = {
     "ReduceMax": _keep_infinity,
     "ReduceMin": _keep_infinity,
     "SoftPlus": _softplus,
-    "Tile": _tile,
 }

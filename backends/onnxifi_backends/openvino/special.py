@@ -125,22 +125,7 @@ class _Watcher:
         for position, value in enumerate(sources):
             if operands[position].size > HUGE and is_float(value):
                 operands[position] = self._admit(op, position, operands[position])
-        if (
-            kind in CONVERSIONS
-            and is_float(sources[0])
-            and op.get_output_element_type(0).is_integral_number()
-        ):
-            self._limit(sources[0], 2.0**31 - 256)
-        elif kind in ("IsInf", "Result") and sources[0].get_element_type().get_type_name() == "f16":
-            self._limit(sources[0], _FLOAT16_MAX)  # it would saturate, or stay wide
-        if kind == "Parameter" and op.get_output_element_type(0).get_type_name() == "f16":
-            self._ranges[key] = Range(-_FLOAT16_MAX, _FLOAT16_MAX)
-            if key not in self._maskable:  # onnxruntime may overflow where this engine does not
-                self._limit(op.output(0), _FLOAT16_MAX / 4)
-        if kind == "ScaledDotProductAttention" and len(sources) > 3 and not is_float(sources[3]):
-            shut = ops.select(sources[3], like(0, sources[0]), like(-np.inf, sources[0])).output(0)
-            self._ranges[shut.get_node().get_instance_id()] = Range(-math.inf, 0)
-            self._watch_rows(shut, -1, depth=0)
+        self._watch_own_faults(op)
         found, maskable = range_of(op, operands), key in self._maskable
         # The -inf of these may come from a number that was flushed to zero, or lost its sign.
         maskable &= kind not in ("Log", "Power") and (kind != "Divide" or not math.isnan(found.low))
@@ -161,6 +146,28 @@ class _Watcher:
             low = -math.inf if maskable and is_float(op.output(0)) else -most
             found = Range(found.low if found.low > low else low, most)
         self._ranges[key] = found
+
+    def _watch_own_faults(self, op: Any) -> None:
+        """What single ops get wrong at sizes that are not huge, or with a mask of booleans."""
+        kind, sources, key = op.get_type_name(), op.input_values(), op.get_instance_id()
+        if (
+            kind in CONVERSIONS
+            and is_float(sources[0])
+            and op.get_output_element_type(0).is_integral_number()
+        ):
+            self._limit(sources[0], 2.0**31 - 256)
+        elif kind == "LRN":  # a power of its sum of squares overflows
+            self._limit(sources[0], 2.0**18)
+        elif kind in ("IsInf", "Result") and sources[0].get_element_type().get_type_name() == "f16":
+            self._limit(sources[0], _FLOAT16_MAX)  # it would saturate, or stay wide
+        if kind == "Parameter" and op.get_output_element_type(0).get_type_name() == "f16":
+            self._ranges[key] = Range(-_FLOAT16_MAX, _FLOAT16_MAX)
+            if key not in self._maskable:  # onnxruntime may overflow where this engine does not
+                self._limit(op.output(0), _FLOAT16_MAX / 4)
+        if kind == "ScaledDotProductAttention" and len(sources) > 3 and not is_float(sources[3]):
+            shut = ops.select(sources[3], like(0, sources[0]), like(-np.inf, sources[0])).output(0)
+            self._ranges[shut.get_node().get_instance_id()] = Range(-math.inf, 0)
+            self._watch_rows(shut, -1, depth=0)
 
     def _admit(self, op: Any, position: int, operand: Range) -> Range:
         """An operand that may be infinite or huge. Returns what is then known of it."""

@@ -32,6 +32,7 @@ _MAKE = _ops(
 _DIFFER = _ops(
     """ArgMax ArgMin Cast Clip Conv ConvTranspose Gelu GlobalMaxPool HardSwish LogSoftmax Max MaxPool
     Min Mish QuantizeLinear ReduceLogSumExp ReduceMax ReduceMin Resize Softmax ThresholdedRelu TopK
+    GroupNormalization InstanceNormalization LayerNormalization RMSNormalization ReduceL2
     com.microsoft::Gelu"""
 ) | {fused.ATTENTION}
 _OVERFLOW_EARLY = _ops("Cosh ReduceProd Sinh")
@@ -64,7 +65,8 @@ def watched(subgraph: Subgraph, calls: Sequence[Call]) -> dict[str, bool]:
         name for name, array in numbers.items() if not np.all(np.abs(array.astype(float)) < 1e30)
     }
     doubtful = infinite & not_masks
-    may_shut_rows = bool((infinite | {*found}) - not_masks)  # whose Softmax is then NaN
+    has_no_weight = any(np.isneginf(array.astype(float)).any() for array in numbers.values())
+    may_shut_rows = has_no_weight or not not_masks.issuperset(found)  # whose Softmax is then NaN
     for call in calls:
         operands = [name for name in call.inputs if name in doubtful]
         keeps_floats = call.op is OPS["Cast"] and subgraph.element_type(call.outputs[0]) in FLOATS

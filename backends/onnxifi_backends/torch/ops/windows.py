@@ -163,6 +163,8 @@ def _average_pool(
         return pool(x, kernel_shape, strides, before, bool(ceil_mode), bool(count_include_pad)).to(
             dtype
         )
+    if ceil_mode:
+        raise DeclinedError("an input smaller than the window would get one window too many")
     means, shares = (
         pool(_padded(each, before, after), kernel_shape, strides, 0, bool(ceil_mode))
         for each in (x, torch.ones_like(x[:1, :1]))

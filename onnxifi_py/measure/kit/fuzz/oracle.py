@@ -167,7 +167,9 @@ class Oracle:
             operands = {name: values[name] for name in node.input if name}
             exact = node.op_type in ROUND_NOTHING or node.name in self._undisturbed
             divides_roughly = node.op_type == "QuantizeLinear" and self._is_half
-            if numbers and (divides_roughly or "Normalization" in node.op_type):
+            if numbers and (
+                divides_roughly or "Normalization" in node.op_type or node.op_type == "ReduceLogSum"
+            ):
                 x = operands[node.input[0]]
                 operands[node.input[0]] = self._with_noise("Mul", x, [x], numbers)
             for name, result in zip(node.output, session.run(None, operands), strict=True):
@@ -191,6 +193,8 @@ class Oracle:
                 largest if op in _SUMS or "Reduce" in op or "Pool" in op else min(largest, 1e4)
             )
             size = size + max(size.max(initial=0), float(largest), 0.1)
+        if op == "Resize":  # whose positions are rounded too
+            size = size * max(1, max(operands[0].shape) / 16)
         relative = max(
             _ROUNDING[result.dtype.name], self._tolerance / 10 * (self._tolerance > 1e-3)
         )

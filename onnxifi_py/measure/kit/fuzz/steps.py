@@ -108,6 +108,8 @@ def rounding(d: Draft, x: Value) -> Value:
     if op == "Cast":
         bounded = d("Clip", x, -100.0, 100.0)  # other casts to integers are undefined
         to = d.pick(np.int32, np.int64, np.int8, np.bool_, np.float16, np.float32)
+        if to is np.bool_:  # or it would show who flushes tiny numbers to zero
+            bounded = d("Round", bounded)
         return as_float(d, d("Cast", bounded, to=element_type(to)))
     return d("Mod", x, d.pick(2.0, 0.3, -3.0), fmod=1) if op == "Mod" else d(op, x)
 
