@@ -35,7 +35,7 @@ def constant(value: Any) -> np.ndarray | None:
         return None
     numbers = np.asarray(op.get_data())
     if op.get_output_element_type(0) == ov.Type.bf16:  # whose bits it labels as float16
-        return numbers.view(ml_dtypes.bfloat16).astype(np.float32)
+        return np.asarray(numbers.view(ml_dtypes.bfloat16), np.float32)
     return numbers
 
 

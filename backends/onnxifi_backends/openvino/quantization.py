@@ -194,10 +194,12 @@ class Lowering:
     def _quantize_in_kernel(self, node: NodeProto) -> None:
         codes = node.output[0]
         unsigned = self._add("QuantizeLinear", node.input[0], *self._unsigned_grid(node, codes))
-        floats = self._add(
-            "DequantizeLinear", unsigned, _ONE, np.array(self._offset(codes), np.uint8)
-        )
-        self._for_kernels[codes], self._in_floats[codes] = unsigned, self._add("Max", floats, _IDLE)
+        # With no zero point to subtract, the conversion would be a slow node of its own.
+        centred = self._add("DequantizeLinear", unsigned, _ONE, np.array(128, np.uint8))
+        floats = self._add("Max", centred, _IDLE)
+        if not self._offset(codes):
+            floats = self._add("Max", self._add("Add", floats, np.array(128, np.float32)), _IDLE)
+        self._for_kernels[codes], self._in_floats[codes] = unsigned, floats
         self._add(
             "Cast", self._in_floats[codes], to=self._subgraph.element_type(codes), gives=codes
         )
