@@ -111,6 +111,13 @@ ORDINARY = {
         """a = MatMul(x, x) b = Mul(a, c) p = Softmax(b) r = MatMul(p, x)
         g = Greater(r, c) d = Div(r, c) y = Where(g, d, x)""",
     ),
+    "a mask that selects nothing": (
+        [[1, -2, 3], [4, 5, -6]],
+        "float nine = {9}",
+        """m = Greater(x, nine) n = NonZero(m) i = Transpose(n) g = GatherND(x, i) z = Neg(x)
+        y = ScatterND(z, i, g)""",
+        [-1, 2, -3, -4, -5, 6],
+    ),
     "one channel down to one column": (
         normal(1, 1, 4, 3),
         "float[1,1,1,3] w = {1, 2, 3}",

@@ -11,6 +11,12 @@ import openvino.opset13 as ops
 from onnxifi_backends.openvino.graph import constant, is_float, magnitude, rank
 
 SPECIAL = "a value is not finite, or is huge"
+_TAKE_EMPTY = frozenset(
+    "Broadcast GatherND Reshape Result ShapeOf Slice Squeeze Transpose Unsqueeze".split()
+)
+_SIZE_ARITHMETIC = frozenset(
+    "Add Concat Convert Equal Gather Less LogicalNot Multiply Range ReduceLogicalAnd Select".split()
+)
 
 
 def add_checks(model: Any, special: list[tuple[Any, float]]) -> list[tuple[float, str]]:
@@ -20,12 +26,15 @@ def add_checks(model: Any, special: list[tuple[Any, float]]) -> list[tuple[float
     """
     figures = [ops.convert(figure, "f32") for figure, _ in special]
     limits = [(limit, SPECIAL) for _, limit in special]
-    for op in model.get_ordered_ops():
+    ordered = model.get_ordered_ops()
+    harmless = _may_be_empty(ordered)
+    margins = [m for op in ordered if op.get_instance_id() not in harmless and (m := _margins(op))]
+    for op in ordered:
         guard, reason = _GUARDS.get(op.get_type_name(), (None, ""))
         if guard and (holds := guard(op)):
             figures.append(_figure(holds))
             limits.append((0, reason))
-    if margins := [found for op in model.get_ordered_ops() if (found := _margins(op))]:
+    if margins:
         shapes, least = zip(*margins, strict=True)
         fits = ops.greater(ops.concat([*map(ops.shape_of, shapes)], 0), np.concatenate(least))
         figures.append(_figure(fits))
@@ -41,6 +50,25 @@ def _figure(holds: Any) -> Any:
     # One more element, since a reduction over none is not to be trusted.
     flat = ops.concat([ops.reshape(holds, [-1], False), ops.constant([True])], 0)
     return ops.select(ops.reduce_logical_and(flat, [0]), np.float32(0), np.float32(1))
+
+
+def _may_be_empty(ordered: list[Any]) -> set[int]:
+    """The NonZero nodes of `y[mask] = x[mask]`, in which a mask that selects nothing is ordinary.
+
+    All that depends on one only moves data or computes sizes, up to a scatter into another tensor.
+    """
+    found = {op.get_instance_id() for op in ordered if op.get_type_name() == "NonZero"}
+    if not found:
+        return found
+    spoilt: set[int] = set()
+    for op in reversed(ordered):
+        kind, sources = op.get_type_name(), op.input_values()
+        is_safe = kind in _TAKE_EMPTY or (kind in _SIZE_ARITHMETIC and not is_float(op.output(0)))
+        if kind == "ScatterNDUpdate":
+            spoilt.add(sources[0].get_node().get_instance_id())
+        elif not is_safe or op.get_instance_id() in spoilt:
+            spoilt.update(value.get_node().get_instance_id() for value in sources)
+    return found - spoilt
 
 
 def _margins(op: Any) -> tuple[Any, np.ndarray] | None:

@@ -264,7 +264,10 @@ def integers(d: Draft, x: Value) -> Value:
 def positions(d: Draft, x: Value) -> Value:
     require(x.rank)
     length = d("Gather", d("Shape", x), -1)
-    match d.between(0, 3):
+    match d.between(0, 4):
+        case 4:  # y[mask] = x[mask], with a mask that may select nothing
+            places = d("Transpose", d("NonZero", d("Greater", x, d.pick(0.0, 3.0))))
+            return d("ScatterND", d("Neg", x), places, d("GatherND", x, places))
         case 0:
             return d("Add", x, as_float(d, d("Range", 0, length, 1)))
         case 1:
