@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from onnxifi_py.backend.discovery import load_backend as load_backend
     from onnxifi_py.backend.patterns import find_pattern as find_pattern
     from onnxifi_py.backend.patterns import parse_pattern as parse_pattern
+    from onnxifi_py.backend.refusal import Refusal as Refusal
     from onnxifi_py.backend.tensor import DeviceTensor as DeviceTensor
     from onnxifi_py.errors import DeclinedError as DeclinedError
     from onnxifi_py.errors import InputError as InputError
@@ -34,13 +35,15 @@ if TYPE_CHECKING:
     from onnxifi_py.measure.verify import verify as verify
     from onnxifi_py.model.ops import op_name as op_name
     from onnxifi_py.model.ops import resolve_op as resolve_op
+    from onnxifi_py.model.ops import spell_out_defaults as spell_out_defaults
     from onnxifi_py.model.ops import standard_ops as standard_ops
     from onnxifi_py.model.subgraph import Subgraph as Subgraph
     from onnxifi_py.model.view import attribute as attribute
-    from onnxifi_py.partition.region import Region as Region
     from onnxifi_py.partition.result import Partition as Partition
     from onnxifi_py.partition.transform import transform as transform
+    from onnxifi_py.regions.region import Region as Region
     from onnxifi_py.rewrite.rule import Rewrite as Rewrite
+    from onnxifi_py.runtime.fallback import Simulator as Simulator
     from onnxifi_py.runtime.program import Program as Program
     from onnxifi_py.runtime.program import Step as Step
     from onnxifi_py.runtime.session import Session as Session
@@ -55,9 +58,11 @@ _HOMES = {
     "OnnxifiWarning": "errors",
     "Partition": "partition.result",
     "Program": "runtime.program",
-    "Region": "partition.region",
+    "Refusal": "backend.refusal",
+    "Region": "regions.region",
     "Rewrite": "rewrite.rule",
     "Session": "runtime.session",
+    "Simulator": "runtime.fallback",
     "Step": "runtime.program",
     "Subgraph": "model.subgraph",
     "attribute": "model.view",
@@ -71,6 +76,7 @@ _HOMES = {
     "parse_pattern": "backend.patterns",
     "quantize": "export.quantize",
     "resolve_op": "model.ops",
+    "spell_out_defaults": "model.ops",
     "split": "export.split",
     "standard_ops": "model.ops",
     "suggest": "errors",

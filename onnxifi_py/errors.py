@@ -13,6 +13,17 @@ class InputError(OnnxifiError, ValueError):
     """The inputs of a run do not suit the model."""
 
 
+class BackendError(OnnxifiError):
+    """A backend's failure under `strict`."""
+
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(problem, remedy)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return "{}. Without strict, {}.".format(*self.args)
+
+
 class DeclinedError(Exception):
     """Raised by a compiled region: the fallback is to make this one run, and the region stays."""
 
@@ -36,12 +47,13 @@ def gist(error: BaseException) -> str:
     """An engine's error as one line of bounded length."""
     if isinstance(error, SystemExit):
         return f"it called sys.exit({error.code!r})"
-    text = " ".join(str(error).split()) or type(error).__name__
+    said = f"{error.problem}." if isinstance(error, BackendError) else str(error)
+    text = " ".join(said.split()) or type(error).__name__
     return text if len(text) <= 400 else f"{text[:150]} ... {text[-240:]}"
 
 
 def complain(problem: str, remedy: str, *, strict: bool) -> None:
     """Report a backend's failure: an error under `strict`, otherwise a warning."""
     if strict:
-        raise OnnxifiError(f"{problem.rstrip('.')}. Without strict, {remedy}.")
+        raise BackendError(problem.rstrip("."), remedy)
     warnings.warn(f"{problem.rstrip('.')}; {remedy}.", OnnxifiWarning, stacklevel=2)

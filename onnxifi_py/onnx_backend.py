@@ -16,6 +16,8 @@ from onnxifi_py.runtime.session import Session
 
 
 class Prepared(BackendRep):
+    """A model that is cut and compiled."""
+
     def __init__(self, session: Session) -> None:
         self.session = session
 
@@ -47,6 +49,7 @@ def prepare(
     strict: bool = False,
     **_ignored: Any,
 ) -> Prepared:
+    """Cut the model for the backend, and compile it."""
     if not supports_device(device):
         raise OnnxifiError(f"The device must be 'CPU', not {device!r}. Name devices in `backend`.")
     return Prepared(Session(transform(model, backend, deny=deny, strict=strict)))
@@ -55,4 +58,5 @@ def prepare(
 def run_model(
     model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any
 ) -> tuple[Any, ...]:
+    """`prepare` the model, and run it once."""
     return prepare(model, device, **options).run(inputs)

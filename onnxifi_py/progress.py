@@ -7,4 +7,5 @@ listener: ContextVar[Callable[[str], None]] = ContextVar("listener", default=lam
 
 
 def announce(activity: str) -> None:
+    """Say what is being done now."""
     listener.get()(activity)

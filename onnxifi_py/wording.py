@@ -14,7 +14,8 @@ def printable(text: str, width: int | None = None) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """A number with its noun, in the plural where that is due."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> list[str]:
@@ -38,6 +39,7 @@ def percent(part: float, whole: float) -> str:
 
 
 def scaled(number: float, unit: str) -> str:
+    """A number in three digits, with an SI prefix."""
     for prefix in ("", "k", "M", "G", "T"):
         if abs(number) < 999.5 or prefix == "T":
             break

@@ -14,7 +14,7 @@ import corpus
 from onnxifi_py import Session, transform
 from onnxifi_py.measure.error import error
 from onnxifi_py.measure.timing import race
-from onnxifi_py.runtime.forms import SIGHTINGS
+from onnxifi_py.runtime.specializations import SIGHTINGS
 
 REPOS = {
     "resnet50": "microsoft/resnet-50",

@@ -27,7 +27,7 @@ import onnxruntime
 import corpus
 from onnxifi_py import Session, load_backend, transform, tune
 from onnxifi_py.measure.error import error
-from onnxifi_py.runtime.forms import SIGHTINGS
+from onnxifi_py.runtime.specializations import SIGHTINGS
 
 MODELS = (
     "resnet50",

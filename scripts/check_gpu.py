@@ -20,7 +20,7 @@ import torch
 from onnxifi_py import Session, check_backend, quantize, transform, tune
 from onnxifi_py.measure.error import error
 from onnxifi_py.measure.timing import race
-from onnxifi_py.runtime.forms import SIGHTINGS
+from onnxifi_py.runtime.specializations import SIGHTINGS
 
 Call = Callable[[], object]
 
@@ -106,7 +106,7 @@ if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("There is no CUDA device here.")
     print(torch.cuda.get_device_name(), torch.__version__)
-    tests = Path(__file__).parents[1] / "tests/test_torch.py"
+    tests = Path(__file__).parents[1] / "tests/backends/test_torch.py"
     chosen = "not real_model and not lower_precision"  # those need the corpus
     status = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", tests, "-m", "", "-k", chosen]

@@ -1,16 +1,30 @@
 import onnxifi_py  # noqa: F401  (first, so that the engines' telemetry is off)
 
 # isort: split
+import importlib.util
 import re
 
 import onnxruntime
 import pytest
 
+import corpus
 from onnxifi_py import DeclinedError
 from onnxifi_py.runtime.offloaded import OffloadedPiece
 
 pytest.register_assert_rewrite("helpers")
 onnxruntime.set_default_logger_severity(4)
+if importlib.util.find_spec("torch") is None:  # which only heavy tests need
+    collect_ignore = [
+        "backends/test_fp8_exports.py",
+        "backends/test_torch.py",
+        "rewrite/test_trt.py",
+    ]
+
+
+def pytest_itemcollected(item):
+    """A test that is run for several backends is heavy for torch."""
+    if re.search(r"\[.*\btorch\b", item.name):
+        item.add_marker("heavy")
 
 
 def pytest_addoption(parser):
@@ -46,13 +60,17 @@ def pytest_runtest_call(item):
             each["reason"] for each in latest.values() if each["offloaded"] and not each["runs"]
         ]
         # After a wrong inferred shape, it is compiled again for the next run.
-        idle = [reason for reason in idle if not re.search("returned shape|incompatible", reason)]
+        idle = [reason for reason in idle if not re.search("has shape|incompatible", reason)]
         assert not idle, "a region never computed"
     return result
 
 
 @pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
+def _in_own_folder(tmp_path, monkeypatch, request):
+    if not any(map(request.node.get_closest_marker, ("heavy", "slow"))):
+        monkeypatch.setattr(
+            corpus, "path", lambda _: pytest.fail("Mark a test of real models heavy.")
+        )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ONNXIFI_CACHE", "")
 

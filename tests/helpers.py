@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ import onnxruntime
 
 from onnxifi_py import Backend, Session, transform
 
+ROOT = Path(__file__).parents[1]
 X = np.array([-1.5, -0.25, 0.5, 2.0], np.float32)
 
 
@@ -154,3 +156,10 @@ def python(code, **environment):
         [sys.executable, "-c", code], capture_output=True, text=True, env=env, timeout=600
     )
     return Finished(done.returncode, done.stdout, done.stderr)
+
+
+def calling(function, *arguments):
+    """Code with which a new interpreter calls a function of the test's own file."""
+    file, name = function.__code__.co_filename, function.__name__
+    paths = [str(ROOT / folder) for folder in ("tests", "scripts")]
+    return f"import runpy, sys; sys.path += {paths!r}; runpy.run_path({file!r})[{name!r}](*{arguments!r})"

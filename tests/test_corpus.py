@@ -10,6 +10,7 @@ import corpus
 from helpers import counts, relative_error, stock
 from onnxifi_py import Session, transform
 
+pytestmark = pytest.mark.heavy
 HUGE = "light_vgg19"  # its weights are all alike, so its last layers pass on values over 1e27
 
 
@@ -34,8 +35,8 @@ def same_answers_by_region(name, part):
     model.graph.output.extend(onnx.ValueInfoProto(name=port) for port in sorted(ports))
     values = feed | dict(zip(sorted(ports), stock(model).run(None, feed), strict=True))
     for region in part.regions:
-        subgraph = region.subgraph(part.placer.engines.fold)
-        results = region.instance.compile(subgraph)(*(values[n] for n in subgraph.inputs))
+        subgraph = region.subgraph(part.source)
+        results = part.backends[0].compile(subgraph)(*(values[n] for n in subgraph.inputs))
         for port, result in zip(subgraph.outputs, results, strict=True):
             assert relative_error(result, values[port]) < 1e-4, port
 

@@ -9,6 +9,7 @@ import pytest
 QUICK = {"models": 400, "profiles": 150, "manifests": 150, "caches": 15}
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits")
 @pytest.mark.parametrize("times", [1, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", QUICK)

@@ -10,16 +10,16 @@ import numpy as np
 import onnx
 import pytest
 
-from helpers import normal, parse, with_weights
+from helpers import ROOT, normal, parse, with_weights
 from onnxifi_py import split
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 STEPS = re.compile(r"```(python|toml)\n(.*?)```|^    partition ([^\n]*)", re.DOTALL | re.MULTILINE)
 NEEDS_HARDWARE = re.compile("Tensorrt|library=|cuda")
 FEED = {"x": normal(1, 4)}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if STEPS.search(p.read_text("utf-8"))], ids=lambda p: p.name
 )
@@ -49,6 +49,7 @@ def test_the_commands_and_examples_run_in_order(page, partition, monkeypatch):
             assert done.status == 0, (command, done)
 
 
+@pytest.mark.heavy
 def test_the_readmes_first_command(partition):
     words = re.search(r"&& partition (.*)", (ROOT / "README.md").read_text("utf-8"))[1]
     done = partition(*words.split())

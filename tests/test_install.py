@@ -11,9 +11,9 @@ import onnx
 import pytest
 
 import corpus
-from helpers import chain
+from helpers import ROOT, chain
 
-ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.heavy
 
 
 def run(*command, **options):

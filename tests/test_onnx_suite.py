@@ -91,6 +91,7 @@ def onnxruntime(model, inputs):
     ), False
 
 
+@pytest.mark.heavy
 @pytest.mark.declines
 @pytest.mark.parametrize(
     "variant",

@@ -27,6 +27,7 @@ def _roundings(
 
 
 def why_onnxruntime_rounds_wrongly(subgraph: Subgraph) -> str | None:
+    """The reason, if the subgraph has a conversion to FP8 that onnxruntime gets wrong."""
     for graph, index, name, saturates in _roundings(subgraph.skeleton.graph, subgraph):
         if not saturates and not name.endswith("uz"):
             return f"it gets overflow to {name} wrong without saturation"

@@ -15,6 +15,8 @@ from onnxifi_py import Backend, Compiled, Subgraph, standard_ops
 
 
 class Reference(Backend):
+    """Takes every standard op."""
+
     name = "reference"
     shapes = "open"
 

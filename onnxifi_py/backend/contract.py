@@ -42,8 +42,8 @@ class Backend(ABC):
     memory: str | None = None
     """The name of its own memory, such as "torch cuda:0", if values can stay there. Its compiled
     functions then take DeviceTensors too, and may return them for `subgraph.resident`."""
-    overlay: Backend | None = None
-    """A profile that a user has laid over it. It then takes only what both take."""
+    precision: str = "f32"
+    """What it computes float32 models in, such as "f16", "bf16" or "tf32". Checks allow for that."""
 
     @abstractmethod
     def supported_ops(self) -> Collection[str]:
@@ -60,11 +60,13 @@ class Backend(ABC):
     def why_not_at_cut(self, value: ir.Value) -> str | None:
         """The reason that a value cannot enter or leave a region, or None if it can.
 
-        It is asked only about what is not a numeric tensor of known rank.
+        The value has a name, a type and a shape. By default, numeric tensors of known rank can.
         """
         if not isinstance(value.type, ir.TensorType):
             return "a value that is not a tensor" if value.type else "a value of unknown type"
-        return "a string tensor" if value.dtype == ir.DataType.STRING else "a value of unknown rank"
+        if value.dtype == ir.DataType.STRING:
+            return "a string tensor"
+        return "a value of unknown rank" if value.shape is None else None
 
     def why_not_region(self, subgraph: Subgraph) -> str | Mapping[str, str] | None:
         """The reason to refuse a whole region, whose nodes at fault are then found by bisection.
@@ -79,7 +81,10 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, subgraph: Subgraph) -> Compiled:
-        """A function from arrays to a list of arrays, both in the order of `subgraph.model`."""
+        """A function from arrays to a list of arrays, both in the order of `subgraph.model`.
+
+        If the result has a `close` method, that is called once, when the region is done with.
+        """
 
     def adopt(self, tensor: Any) -> DeviceTensor:
         """A caller's DLPack tensor, in its `memory`."""
@@ -93,6 +98,7 @@ class Backend(ABC):
         return None
 
     def dump(self, compiled: Compiled) -> bytes:
+        """The bytes of what `compile` returned. Raises DeclinedError if it cannot be stored."""
         raise NotImplementedError
 
     def restore(self, data: memoryview) -> Compiled:
@@ -109,19 +115,6 @@ class Backend(ABC):
         return ()
 
     @property
-    def label(self) -> str:
-        return " ".join((self.name, *self.options.values()))
-
-    @property
     def options(self) -> dict[str, str]:
+        """What a partitioned file records of it."""
         return {key: str(getattr(self, key)) for key in self.saved_options}
-
-    def overrides(self, hook: str) -> bool:
-        """Whether this backend has its own form of an optional method."""
-        return getattr(getattr(self, hook), "__func__", None) is not getattr(Backend, hook)
-
-
-def rounds(backend: Backend) -> bool:
-    """Whether its `precision`, if it has one, is below float32."""
-    precision = getattr(backend, "precision", None) or backend.options.get("precision", "f32")
-    return str(precision).lower() not in ("f32", "fp32", "float32", "float", "f64", "float64")

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import inspect
 import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from copy import copy
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points, packages_distributions
 from pathlib import Path
 
 from onnxifi_py.backend.contract import Backend
+from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError, gist, suggest
 
-Spec = Backend | str | os.PathLike[str]
+Spec = Backend | Handle | str | os.PathLike[str]
 FALLBACK = "onnxruntime"
 LAST_RESORT = "reference"
 PROFILE = "profile"
@@ -24,24 +25,29 @@ PROFILE = "profile"
 
 @cache
 def installed() -> dict[str, EntryPoint]:
+    """The entry point of each backend, by name."""
     points = entry_points(group="onnxifi_py.backends")
     return {point.name: point for point in sorted(points, key=lambda point: point.name)}
 
 
-def load_backend(spec: Spec, profile: Spec | None = None) -> Backend:
+def load_backend(spec: Spec, profile: Spec | None = None) -> Backend | Handle:
     """The backend for `name`, `name:key=value,...`, a profile's path or `package.module:Class`.
 
     With a `profile`, which a spec gives as that option, it takes only what the profile takes too.
+    The result is then a handle on it, which serves wherever a backend is asked for.
     """
+    handle = handle_of(spec)
     if profile is not None:
-        backend = copy(load_backend(spec))
-        backend.overlay = load_backend(profile)
-        if ranges := [each.opset for each in (backend, backend.overlay) if each.opset]:
-            backend.opset = max(low for low, _ in ranges), min(high for _, high in ranges)
-        return _checked(backend)
+        handle = Handle(handle.plugin, handle_of(profile), handle.recipe)
+    return handle if handle.profile else handle.plugin
+
+
+def handle_of(spec: Spec) -> Handle:
+    """A new handle on the backend that a spec names or is."""
+    if isinstance(spec, Handle):
+        return spec.another()
     if isinstance(spec, Backend):
-        spec.name = spec.name or type(spec).__name__.lower()
-        return _checked(spec)
+        return Handle(spec)
     if not isinstance(spec, str | os.PathLike):
         raise OnnxifiError(f"A backend must be a Backend instance or a spec, not {spec!r}.")
     text = os.fspath(spec).strip()
@@ -57,31 +63,23 @@ def load_backend(spec: Spec, profile: Spec | None = None) -> Backend:
     raise _unknown(name)
 
 
-def _checked(backend: Backend) -> Backend:
-    opset: object = backend.opset
-    match opset:
-        case int(version):
-            backend.opset = version, version
-        case None:
-            pass
-        case [int(lowest), int(highest)] if 0 < lowest <= highest:
-            pass
-        case _:
-            problem = f"The opset of backend {backend.name!r} is {opset!r}"
-            raise OnnxifiError(f"{problem}. It must be the lowest and highest, such as (13, 21).")
-    if backend.shapes not in ("open", "either", "fixed"):
-        problem = f"The shapes of backend {backend.name!r} are {backend.shapes!r}"
-        raise OnnxifiError(f"{problem}. Choose from: open, either, fixed.")
-    return backend
-
-
-def load_backends(specs: Spec | Iterable[Spec]) -> list[Backend]:
+def handles_of(specs: Spec | Iterable[Spec]) -> list[Handle]:
+    """A new handle for one spec, or for each of several."""
     if isinstance(specs, str) or not isinstance(specs, Iterable):
-        return [load_backend(specs)]
-    return [load_backend(spec) for spec in specs]
+        return [handle_of(specs)]
+    return [handle_of(spec) for spec in specs]
 
 
-def from_file(name: str, options: Mapping[str, str]) -> Backend:
+def candidates() -> list[Handle]:
+    """What the installed backends offer to `tune`."""
+    offered = []
+    for name in installed():
+        with contextlib.suppress(Exception):  # `partition backends` says why
+            offered += [*map(Handle, backend_class(name).candidates())]
+    return offered
+
+
+def from_file(name: str, options: Mapping[str, str]) -> Handle:
     """The backend that a model file names. The file chooses no code and no unlisted option."""
     cls = backend_class(name)
     if unknown := sorted(options.keys() - cls.saved_options):
@@ -90,6 +88,7 @@ def from_file(name: str, options: Mapping[str, str]) -> Backend:
 
 
 def backend_class(name: str) -> type[Backend]:
+    """The class of an installed backend. Only now is its module imported."""
     if name not in installed():
         raise _unknown(name)
     try:
@@ -144,7 +143,7 @@ def _options(name: str, text: str) -> dict[str, str]:
     return options
 
 
-def _create(cls: type[Backend], label: str, options: Mapping[str, str]) -> Backend:
+def _create(cls: type[Backend], label: str, options: Mapping[str, str]) -> Handle:
     if not (isinstance(cls, type) and issubclass(cls, Backend)):
         raise OnnxifiError(f"{label} is not a subclass of onnxifi_py.Backend.")
     known = inspect.signature(cls).parameters
@@ -165,7 +164,9 @@ def _create(cls: type[Backend], label: str, options: Mapping[str, str]) -> Backe
         ):
             raise OnnxifiError(f"Backend {label!r} needs its option {key!r}: {label}:{key}=...")
     try:
-        return load_backend(cls(**options), profile)
+        # A profile is data, and pickles as that, in case its file is gone.
+        recipe = None if label == PROFILE else partial(cls, **options)
+        return Handle(cls(**options), None if profile is None else handle_of(profile), recipe)
     except OnnxifiError:
         raise
     except Exception as error:

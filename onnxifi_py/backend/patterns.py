@@ -24,7 +24,7 @@ class Pattern:
     name: str = "_"
     op: str = ""
     inputs: tuple[Pattern, ...] = ()
-    open: bool = False  # further inputs may follow
+    is_variadic: bool = False  # further inputs may follow
 
     @property
     def ops(self) -> list[str]:
@@ -34,12 +34,18 @@ class Pattern:
         """What is equal for two patterns that differ only in their names."""
         numbers = {} if numbers is None else numbers
         number = None if self.name == "_" else numbers.setdefault(self.name, len(numbers))
-        return number, self.op, tuple(inner.form(numbers) for inner in self.inputs), self.open
+        return (
+            number,
+            self.op,
+            tuple(inner.form(numbers) for inner in self.inputs),
+            self.is_variadic,
+        )
 
 
 @cache
 def parse_pattern(text: str) -> Pattern:
-    """
+    """The pattern that a text spells, with its ops resolved.
+
     >>> parse_pattern("mul(c := Conv(...), Sigmoid(c))").ops
     ['Mul', 'Conv', 'Sigmoid']
     """
@@ -62,9 +68,11 @@ def _read(tree: ast.expr, name: str = "_") -> Pattern:
         case ast.NamedExpr(target=ast.Name(id=word), value=call):
             return _read(call, word)
         case ast.Call(func=ast.Name() | ast.Attribute() as callee, args=inputs, keywords=[]):
-            open_ = not inputs or ast.unparse(inputs[-1]) == "..."
+            variadic = not inputs or ast.unparse(inputs[-1]) == "..."
             op = resolve_op("::".join(ast.unparse(callee).rsplit(".", 1)))
-            return Pattern(name, op, tuple(map(_read, inputs[:-1] if open_ else inputs)), open_)
+            return Pattern(
+                name, op, tuple(map(_read, inputs[:-1] if variadic else inputs)), variadic
+            )
     raise SyntaxError(f"{ast.unparse(tree)} is neither an op with its inputs nor a name")
 
 
@@ -102,11 +110,10 @@ def find_pattern(subgraph: Subgraph, text: str) -> Iterator[tuple[str, dict[str,
 
     Other nodes may read its inner values. Names are those from before any change of opset.
     """
-    pattern, inside = parse_pattern(text), set(subgraph.members)
-    for root in (node for node in subgraph.members if node.op == pattern.op and node.writes):
-        for bound, group in _matches(pattern, root.writes[0], subgraph.source, {}):
-            if group <= inside:
-                yield root.writes[0], bound
+    pattern, model = parse_pattern(text), subgraph.index
+    for root in (node for node in model.graph.nodes if node.op == pattern.op and node.writes):
+        for bound, _ in _matches(pattern, root.writes[0], model, {}):
+            yield root.writes[0], bound
 
 
 def _matches(
@@ -121,7 +128,7 @@ def _matches(
     elif (node := model.producer.get(value)) and node.op == pattern.op:
         values = "\0".join(node.proto.input).rstrip("\0").split("\0")
         if len(values) == len(pattern.inputs) or (
-            pattern.open and len(values) > len(pattern.inputs)
+            pattern.is_variadic and len(values) > len(pattern.inputs)
         ):
             swaps = node.op in _COMMUTATIVE and len(values) == 2
             for order in (values, values[::-1]) if swaps else (values,):
@@ -133,10 +140,3 @@ def _matches(
                         for more, others in _matches(inner, name, model, known)
                     ]
                 yield from ways
-
-
-def without_parts(nodes: Sequence[Node], matches: Iterable[Sequence[Node]]) -> list[Node]:
-    """The nodes, less those of each match that is not there whole."""
-    present = set(nodes)
-    parts = {node for match in matches if not present.issuperset(match) for node in match}
-    return [node for node in nodes if node not in parts]

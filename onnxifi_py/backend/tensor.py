@@ -32,4 +32,5 @@ class DeviceTensor:
 
 
 def on_host(value: Any) -> Any:
+    """The value as an array, if it is a DeviceTensor."""
     return value.download(value.value) if type(value) is DeviceTensor else value

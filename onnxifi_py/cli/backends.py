@@ -79,16 +79,15 @@ def _listed() -> dict[str, Any]:
 
 
 def _described(spec: str) -> dict[str, Any]:
-    from onnxifi_py.backend.discovery import load_backend
-    from onnxifi_py.partition.claims import patterns_of, supported_ops
+    from onnxifi_py.backend.discovery import handle_of
 
-    backend = load_backend(spec)
+    backend = handle_of(spec)
     return {
         "name": backend.name,
         "options": backend.options,
-        "information": dict(backend.describe()),
-        "patterns": patterns_of(backend),
-        "ops": sorted(supported_ops(backend)),
+        "information": backend.describe(),
+        "patterns": backend.patterns(),
+        "ops": sorted(backend.supported_ops()),
     }
 
 

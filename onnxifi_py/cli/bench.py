@@ -5,14 +5,14 @@ from typing import Annotated
 from typer import Option
 
 from onnxifi_py.cli import options
-from onnxifi_py.cli.cutting import Cutting, with_cutting
+from onnxifi_py.cli.cut_options import CutOptions, with_cut_options
 from onnxifi_py.cli.files import model_path, read_samples
 
 
-@with_cutting
+@with_cut_options
 def bench(
     model: options.Model,
-    cutting: Cutting,
+    cut_options: CutOptions,
     inputs: options.Samples = None,
     seconds: Annotated[float, Option(min=0, max=3600, help="How long to time.")] = 5,
     as_json: options.Json = False,
@@ -23,7 +23,10 @@ def bench(
 
     samples = read_samples(inputs)
     result = timer.bench(
-        cutting.partitioned(model_path(model)), samples, seconds=seconds, strict=cutting.strict
+        cut_options.partitioned(model_path(model)),
+        samples,
+        seconds=seconds,
+        strict=cut_options.strict,
     )
     if as_json:
         options.print_json(result.to_dict())

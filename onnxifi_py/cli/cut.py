@@ -8,16 +8,16 @@ from typing import Annotated
 from typer import Exit, Option
 
 from onnxifi_py.cli import options
-from onnxifi_py.cli.cutting import Cutting, with_cutting
+from onnxifi_py.cli.cut_options import CutOptions, with_cut_options
 from onnxifi_py.cli.files import model_path
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.wording import printable
 
 
-@with_cutting
+@with_cut_options
 def cut(
     model: options.Model,
-    cutting: Cutting,
+    cut_options: CutOptions,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Default: <stem>.partitioned.onnx, here.")
     ] = None,
@@ -52,7 +52,7 @@ def cut(
         raise OnnxifiError(f"The model and the page cannot both be written to {html}.")
     for target in filter(None, (output, html)):
         check_target(target, [path])
-    part = cutting.transform(path)
+    part = cut_options.transform(path)
     answers = [answer for pattern in why or () for answer in part.why(pattern)]
     violations = part.violations(max_regions, share)
     output = None if violations else output

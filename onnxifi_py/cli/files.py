@@ -62,6 +62,7 @@ def parse_shapes(arguments: Iterable[str]) -> dict[str, tuple[int, ...]]:
 
 
 def read_samples(paths: Iterable[Path] | None) -> list[dict[str, np.ndarray]] | None:
+    """A feed from each .npz file, or None if no file was named."""
     from onnxifi_py.model.arrays import read_arrays
 
     return [read_arrays(path) for path in paths] if paths else None

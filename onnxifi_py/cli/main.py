@@ -105,6 +105,7 @@ def _tell(kind: str, message: object) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command, and exit with its status."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     if words and words[0] not in (*_COMMANDS, "-h", "--help", "--version"):
         words.insert(0, "cut")

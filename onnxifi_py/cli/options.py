@@ -55,6 +55,7 @@ def only_json_on_stdout() -> Iterator[None]:
 
 
 def print_json(result: dict[str, Any]) -> None:
+    """Print to the real stdout."""
     # JSON has no infinity, so that is written as null.
     plain = json.loads(json.dumps(result), parse_constant=lambda _: None)
     print(json.dumps(plain, indent=1), file=_json_stream.get())

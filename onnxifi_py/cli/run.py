@@ -7,15 +7,15 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from onnxifi_py.cli import options
-from onnxifi_py.cli.cutting import Cutting, with_cutting
+from onnxifi_py.cli.cut_options import CutOptions, with_cut_options
 from onnxifi_py.cli.files import model_path
 from onnxifi_py.errors import OnnxifiError
 
 
-@with_cutting
+@with_cut_options
 def run(
     model: options.Model,
-    cutting: Cutting,
+    cut_options: CutOptions,
     inputs: options.Inputs = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")
@@ -43,11 +43,11 @@ def run(
         check_target(output, protected)
     given = read_arrays(inputs) if inputs else None
     # For a partitioned file, --shape only says what to generate.
-    as_it_is = is_partitioned(path) and not cutting.given.keys() - {"shape", "strict"}
-    part = None if as_it_is else cutting.transform(path)
+    as_it_is = is_partitioned(path) and not cut_options.given.keys() - {"shapes", "strict"}
+    part = None if as_it_is else cut_options.transform(path)
     feed = generate(part.source, {}) if part and given is None else given  # refuses a huge shape
-    session = Session(part or path, strict=cutting.strict, custom_ops=custom_ops or ())
-    feed = generate(session.source, cutting.shapes) if feed is None else feed
+    session = Session(part or path, strict=cut_options.strict, custom_ops=custom_ops or ())
+    feed = generate(session.source, cut_options.shapes) if feed is None else feed
     started = time.perf_counter()
     results = session.run(None, feed)
     seconds = time.perf_counter() - started

@@ -6,14 +6,14 @@ from typing import Annotated
 from typer import Option
 
 from onnxifi_py.cli import options
-from onnxifi_py.cli.cutting import Cutting, with_cutting
+from onnxifi_py.cli.cut_options import CutOptions, with_cut_options
 from onnxifi_py.cli.files import model_path, read_samples
 
 
-@with_cutting
+@with_cut_options
 def split(
     model: options.Model,
-    cutting: Cutting,
+    cut_options: CutOptions,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="DIR", help="Default: <stem>.pieces, here.")
     ] = None,
@@ -26,7 +26,7 @@ def split(
 
     path, samples = model_path(model), read_samples(inputs)
     output = output or Path(f"{path.stem}.pieces")
-    manifest = exporter.split(cutting.partitioned(path), output, samples)
+    manifest = exporter.split(cut_options.partitioned(path), output, samples)
     if as_json:
         options.print_json(manifest)
     else:

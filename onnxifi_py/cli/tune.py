@@ -6,14 +6,14 @@ from typing import Annotated
 from typer import Option
 
 from onnxifi_py.cli import options
-from onnxifi_py.cli.cutting import Cutting, with_cutting
+from onnxifi_py.cli.cut_options import CutOptions, with_cut_options
 from onnxifi_py.cli.files import model_path, read_samples
 
 
-@with_cutting
+@with_cut_options
 def tune(
     model: options.Model,
-    cutting: Cutting,
+    cut_options: CutOptions,
     inputs: options.Samples = None,
     tolerance: options.Tolerance = None,
     budget: Annotated[float, Option(metavar="SECONDS", help="When to stop trying plans.")] = 60,
@@ -27,7 +27,7 @@ def tune(
     from onnxifi_py.model.write import check_target
     from onnxifi_py.report.commands import tune_report
 
-    path, settings = model_path(model), cutting.options()
+    path, settings = model_path(model), cut_options.options()
     output = output or Path(f"{path.stem}.tuned.onnx")
     check_target(output, [path, *(inputs or ())])
     backends = settings.pop("backend", ())

@@ -6,15 +6,15 @@ from typing import Annotated
 from typer import Exit, Option
 
 from onnxifi_py.cli import options
-from onnxifi_py.cli.cutting import Cutting, with_cutting
+from onnxifi_py.cli.cut_options import CutOptions, with_cut_options
 from onnxifi_py.cli.files import model_path, read_samples
 from onnxifi_py.errors import OnnxifiError
 
 
-@with_cutting
+@with_cut_options
 def verify(
     model: options.Model,
-    cutting: Cutting,
+    cut_options: CutOptions,
     inputs: options.Samples = None,
     tolerance: options.Tolerance = None,
     repro: Annotated[
@@ -38,7 +38,7 @@ def verify(
         raise OnnxifiError(f"{path} is a split folder. Give the device's outputs with --captured.")
     else:
         samples = read_samples(inputs)
-        verdict = checker.verify(cutting.partitioned(path), samples, tolerance=tolerance)
+        verdict = checker.verify(cut_options.partitioned(path), samples, tolerance=tolerance)
     written = verdict.save_repro(repro) if repro else []
     if as_json:
         options.print_json(verdict.to_dict() | {"repro": [*map(str, written)]})

@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """The folder's manifest, checked as far as its readers rely on it."""
     path = folder / MANIFEST
     try:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
@@ -31,6 +32,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def files_of(manifest: dict[str, Any]) -> set[str]:
+    """The names of all the files of a split."""
     names = {MANIFEST}
     for piece in manifest["pieces"]:
         names |= {piece["file"], *piece["data"]}

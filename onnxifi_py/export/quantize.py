@@ -36,6 +36,8 @@ _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BF
 
 @dataclass(frozen=True)
 class Quantized:
+    """A quantised model, with its size and error."""
+
     source: Model
     dtype: str
     weights: int  # how many tensors were quantised
@@ -46,12 +48,15 @@ class Quantized:
 
     @property
     def model(self) -> onnx.ModelProto:
+        """With all its weights inside."""
         return attach(self.source.proto, self.source.weights)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model, atomically."""
         write_model(self.source.proto, self.source.weights, Path(path), self.source.files)
 
     def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
         return {key: value for key, value in vars(self).items() if key != "source"}
 
 
@@ -68,7 +73,7 @@ def quantize(
         raise OnnxifiError(
             "Activations need real inputs to set their scales. Give --inputs, or use --weights-only."
         )
-    original = read(graph, keep=lambda _: False)[0]
+    original = read(graph, keep=lambda _: False).model
     samples = samples_of(original, inputs)
     model = at_opset(original, max(21, original.opsets[""]))
     sites = {node: site for node in model.nodes.values() if (site := _site(model, node))}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from onnxifi_py.export.folder import replacing_split
 from onnxifi_py.export.manifest import FORMAT_VERSION, MANIFEST
 from onnxifi_py.measure.trace import trace
 from onnxifi_py.model.arrays import write_arrays
+from onnxifi_py.model.index import Model
 from onnxifi_py.model.inference import port, refined
 from onnxifi_py.model.protos import all_nodes
 from onnxifi_py.model.read import Source
@@ -23,31 +23,28 @@ from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.model.types import UNKNOWN, dims, has_rank, loosened, type_of, type_text
 from onnxifi_py.model.weights import attach
 from onnxifi_py.model.write import write_model
-from onnxifi_py.partition.engines import Engines
-from onnxifi_py.partition.pieces import Piece, pieces_of
-from onnxifi_py.partition.result import Partition
 from onnxifi_py.progress import announce
+from onnxifi_py.regions.partitioned import PartitionedModel, load
+from onnxifi_py.regions.pieces import Piece, pieces_of
 from onnxifi_py.runtime.feeds import Samples, samples_of
-from onnxifi_py.runtime.session import load
 
 # The IR version that brought the element types from each number on.
 _IR_FOR_TYPE = {16: 4, 17: 9, 21: 10, 23: 11, 24: 12, 25: 13, 27: 14}
 
 
 def split(
-    model: Partition | Source, folder: str | os.PathLike[str], inputs: Samples | None = None
+    model: PartitionedModel | Source, folder: str | os.PathLike[str], inputs: Samples | None = None
 ) -> dict[str, Any]:
     """Write each piece as a checked ONNX file, and return the manifest.
 
     With `inputs`, each piece's real inputs and outputs are saved too. The folder must be new, empty
     or an earlier split, which is replaced only when the new one is complete.
     """
-    source, regions = load(model)
-    pieces = pieces_of(Engines(source), regions)
-    ports = {name: None for p in pieces for name in (*p.subgraph.inputs, *p.subgraph.outputs)}
+    part = load(model)
+    source, pieces = part.source, pieces_of(part.source, part.regions)
+    ports = {name: None for piece in pieces for name in (*piece.reads, *piece.writes)}
     if not all(has_rank(source.types.get(name, UNKNOWN)) for name in ports):
         source = refined(source)
-        pieces = pieces_of(Engines(source), [replace(r, source=source) for r in regions])
     gaps = [name for name in ports if not has_rank(source.types.get(name, UNKNOWN))]
     samples = samples_of(source, inputs) if inputs is not None or gaps else []
     try:
@@ -57,20 +54,21 @@ def split(
             for number, values in enumerate(trace(source, ports, samples) if samples else ()):
                 for name in ports:
                     seen[name].append(type_of(values[name]))
-                for piece, entry in zip(pieces, entries, strict=True) if inputs is not None else ():
-                    entry["samples"].append(
-                        _write_sample(piece.subgraph, values, draft, entry["file"], number)
-                    )
+                if inputs is not None:
+                    for piece, entry in zip(pieces, entries, strict=True):
+                        files = _write_sample(piece, values, draft, entry["file"], number)
+                        entry["samples"].append(files)
             found = {name: loosened(seen[name][0], keep_rank=True) for name in gaps}
             for piece, entry in zip(pieces, entries, strict=True):
                 announce(f"Writing {entry['file']}")
+                subgraph = piece.subgraph(source, port_types=found)
                 entry |= _write_piece(
-                    piece.subgraph.retyped(found), draft / entry["file"], seen if inputs else {}
+                    source, subgraph, draft / entry["file"], seen if inputs else {}
                 )
             manifest = {
                 "format": FORMAT_VERSION,
-                "inputs": [_port(port(source, name)) for name in source.required_inputs],
-                "outputs": [_port(port(source, name)) for name in source.graph.outputs],
+                "inputs": [_port(port(source.types, name)) for name in source.required_inputs],
+                "outputs": [_port(port(source.types, name)) for name in source.graph.outputs],
                 "pieces": entries,
             }
             (draft / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
@@ -93,18 +91,18 @@ def _entry(piece: Piece, number: int, count: int) -> dict[str, Any]:
 
 
 def _write_sample(
-    subgraph: Subgraph, values: Mapping[str, Any], folder: Path, file: str, number: int
+    piece: Piece, values: Mapping[str, Any], folder: Path, file: str, number: int
 ) -> dict[str, str]:
     files = {side: f"{Path(file).stem}.{number}.{side}.npz" for side in ("inputs", "outputs")}
-    for side, name in files.items():
-        write_arrays(folder / name, {port: values[port] for port in getattr(subgraph, side)}, ())
+    for name, ports in zip(files.values(), (piece.reads, piece.writes), strict=True):
+        write_arrays(folder / name, {port: values[port] for port in ports}, ())
     return files
 
 
 def _write_piece(
-    subgraph: Subgraph, path: Path, seen: Mapping[str, list[onnx.TypeProto]]
+    source: Model, subgraph: Subgraph, path: Path, seen: Mapping[str, list[onnx.TypeProto]]
 ) -> dict[str, Any]:
-    source, model = subgraph.source, attach(subgraph.skeleton, {})
+    model = attach(subgraph.skeleton, {})
     graph = model.graph
     described = {
         side: [_port(value, seen.get(value.name, ())) for value in values]
@@ -112,7 +110,7 @@ def _write_piece(
     }
     defaults = [name for name in subgraph.inputs if name in source.initializers]
     graph.initializer.extend(source.initializers[name] for name in defaults)
-    weights = subgraph.weights | {
+    weights = dict(subgraph.weights) | {
         name: source.weights[name] for name in defaults if name in source.weights
     }
     for node in all_nodes(graph.node):

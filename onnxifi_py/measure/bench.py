@@ -11,18 +11,18 @@ from typing import Any
 
 from onnxifi_py.measure.timing import Timing, cycling, race
 from onnxifi_py.model.read import Source
-from onnxifi_py.partition.engines import Engines
-from onnxifi_py.partition.result import Partition
 from onnxifi_py.progress import announce
-from onnxifi_py.runtime.fallback import FallbackPiece
+from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.runtime.feeds import Feeds, Samples, samples_of
-from onnxifi_py.runtime.forms import SIGHTINGS
 from onnxifi_py.runtime.program import Program, Step
-from onnxifi_py.runtime.session import Session, load
+from onnxifi_py.runtime.session import Session
+from onnxifi_py.runtime.specializations import SIGHTINGS
 
 
 @dataclass(frozen=True)
 class PieceTime:
+    """The median time of one step of the schedule."""
+
     piece: int
     label: str
     seconds: float
@@ -41,36 +41,31 @@ class Benchmark:
 
     @property
     def speedup(self) -> float:
+        """Our speed over onnxruntime's."""
         return self.onnxruntime_latency.median / self.latency.median
 
     def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
         return asdict(self) | {"speedup": self.speedup}
 
 
 def bench(
-    model: Partition | Source,
+    model: PartitionedModel | Source,
     inputs: Samples | None = None,
     *,
     seconds: float = 5,
     strict: bool = False,
 ) -> Benchmark:
     """The samples take turns, and so do the two engines, in blocks."""
-    cut = load(model)
-    source, samples = cut.source, samples_of(cut.source, inputs)
-    positional, engines = Feeds(source), Engines(source)
+    part = load(model)
+    source, samples = part.source, samples_of(part.source, inputs)
+    positional = Feeds(source)
     started = time.perf_counter()
-    session = Session(cut, strict=strict or (isinstance(model, Partition) and model.strict))
+    session = Session(part, strict=strict)
     session.run(None, samples[0])
     startup, started = time.perf_counter() - started, time.perf_counter()
-    computed = [
-        name for name in dict.fromkeys(source.graph.outputs) if name not in source.graph.inputs
-    ]
-    whole = replace(engines.subgraph(source.graph.live, computed), alone=True, as_declared=True)
-    plain = FallbackPiece(engines, whole)
-    rows = [dict(zip(source.graph.inputs, positional(feed), strict=True)) for feed in samples]
-    theirs = cycling(
-        lambda row: plain(*row), [[row[name] for name in whole.inputs] for row in rows]
-    )
+    plain = Session(source).program  # the uncut model on onnxruntime, less our checks of a feed
+    theirs = cycling(lambda row: plain(*row), [*map(positional, samples)])
     theirs()
     plain_startup = time.perf_counter() - started
     announce("Timing")

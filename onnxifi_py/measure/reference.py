@@ -58,6 +58,8 @@ def seeded(model: Model) -> Model:
 
 
 class Reference:
+    """The uncut model's results on some samples."""
+
     def __init__(self, model: Model, samples: Sequence[Feed], measure: Measure | None) -> None:
         announce("Running the reference")
         self.samples = samples
@@ -97,12 +99,14 @@ class Reference:
         return worst
 
     def errors_of(self, session: Session, turn: int = 0) -> dict[str, float]:
+        """`errors`, for one pass of the session over the samples."""
         return self.errors(self._one_pass(session), turn)
 
 
 def measured(
     measure: Measure | None, result: Any, reference: Any, parts: np.ndarray | None = None
 ) -> float:
+    """The error by the user's measure, or else by ours."""
     if measure is None or getattr(result, "shape", None) != getattr(reference, "shape", None):
         return error(result, reference, parts)
     value = float(measure(result, reference))

@@ -1,4 +1,4 @@
-"""Choose an engine for each stretch of a model. It knows stretches only by what they measure."""
+"""Choose an engine for each segment of a model. It knows segments only by what they measure."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ E = TypeVar("E", bound=Hashable)
 def fastest(
     times: Sequence[Mapping[E, float]], switch: Callable[[int], float]
 ) -> tuple[float, list[E]]:
-    """The engines with the least total time, where a change before stretch i costs `switch(i)`.
+    """The engines with the least total time, where a change before segment i costs `switch(i)`.
 
-    Each stretch has a time for each engine that may run it. O(stretches * engines ** 2).
+    Each segment has a time for each engine that may run it. O(segments * engines ** 2).
 
     >>> times = [{"a": 1, "b": 5}, {"a": 4, "b": 3}, {"a": 1, "b": 5}]
     >>> fastest(times, lambda _: 0.25), fastest(times, lambda _: 1)

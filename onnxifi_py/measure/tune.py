@@ -8,21 +8,22 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Unpack
 
-from onnxifi_py.backend.contract import Backend, rounds
-from onnxifi_py.backend.discovery import Spec, backend_class, installed, load_backends
+from onnxifi_py.backend.discovery import Spec, candidates, handles_of
+from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError, OnnxifiWarning
 from onnxifi_py.measure.error import Measure
 from onnxifi_py.measure.reference import Reference, checked_tolerance, seeded
-from onnxifi_py.measure.stretches import Engine, Stretches
+from onnxifi_py.measure.segments import Engine, Segments
 from onnxifi_py.measure.timing import cycling, race
 from onnxifi_py.model.read import Source
-from onnxifi_py.partition.placement import Placer
-from onnxifi_py.partition.result import Partition, Trial
-from onnxifi_py.partition.transform import prepared
+from onnxifi_py.partition.options import Options
+from onnxifi_py.partition.planner import Job
+from onnxifi_py.partition.result import Partition, Trial, partition
+from onnxifi_py.partition.transform import job_of
 from onnxifi_py.progress import announce
-from onnxifi_py.rewrite.rule import Rewrite
+from onnxifi_py.regions.region import Signature
 from onnxifi_py.runtime.feeds import Feed, Samples, samples_of
 from onnxifi_py.runtime.session import Session
 
@@ -38,7 +39,7 @@ def tune(
     backends: Spec | Iterable[Spec] = (),
     budget: float = 60,
     measure: Measure | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Partition:
     """Choose the engine, precision and fixed or open shapes for each part of the model.
 
@@ -54,22 +55,20 @@ def tune(
     if not isinstance(budget, int | float) or not budget > 0:
         raise OnnxifiError(f"The budget must be a number of seconds, not {budget!r}.")
     deadline = time.perf_counter() + budget
-    candidates = _candidates(
-        load_backends(backends), lower=tolerance is not None and inputs is not None
-    )
+    offered = _candidates(handles_of(backends), lower=tolerance is not None and inputs is not None)
     if tolerance is not None and inputs is None:
         warnings.warn(
             "Generated inputs cannot justify a lower precision. Give real ones.",
             OnnxifiWarning,
             stacklevel=2,
         )
-    placer, rewrites = prepared(graph, candidates, **options)
-    model = placer.model
+    job = job_of(graph, offered, options)
+    model = job.model
     allowed = min(
         checked_tolerance(tolerance, model),
         checked_tolerance(None, model) if inputs is None else math.inf,
     )
-    tuner = _Tuner(placer, rewrites, samples_of(model, inputs), measure, allowed, deadline)
+    tuner = _Tuner(job, samples_of(model, inputs), measure, allowed, deadline)
     best = tuner.best()
     if len(tuner.plans) == 1:
         problem = f"The budget of {budget:g} s ended before any backend was measured"
@@ -92,14 +91,9 @@ def tune(
     return tuner.finish(best)
 
 
-def _candidates(given: list[Backend], *, lower: bool) -> list[Backend]:
-    offered = list(given)
-    for name in () if given else installed():
-        try:
-            offered += backend_class(name).candidates()
-        except Exception:  # `partition backends` says why
-            continue
-    full = [backend for backend in offered if not rounds(backend)]
+def _candidates(given: list[Handle], *, lower: bool) -> list[Handle]:
+    offered = given or candidates()
+    full = [backend for backend in offered if not backend.is_reduced_precision]
     if not (offered if lower else full):
         raise OnnxifiError(
             "There is no backend to tune for. One of lower precision needs real inputs and a tolerance."
@@ -108,7 +102,7 @@ def _candidates(given: list[Backend], *, lower: bool) -> list[Backend]:
 
 
 @dataclass(eq=False)
-class _Plan:
+class _Candidate:
     label: str
     engines: Mapping[str, Engine]
     part: Partition
@@ -120,32 +114,30 @@ class _Plan:
 class _Tuner:
     def __init__(
         self,
-        placer: Placer,
-        rewrites: Sequence[Rewrite],
+        job: Job,
         samples: Sequence[Feed],
         measure: Measure | None,
         allowed: float,
         deadline: float,
     ) -> None:
-        self.plans: list[_Plan] = []  # the simplest first
-        self._original, self._rewrites = placer, rewrites
-        self._placer = placer.similar(seeded(placer.model))
+        self.plans: list[_Candidate] = []  # the simplest first
+        self._original, self._job = job, replace(job, model=seeded(job.model))
         self._samples = samples
-        self._reference = Reference(self._placer.model, samples, measure)
+        self._reference = Reference(self._job.model, samples, measure)
         self._allowed = allowed
         self._deadline = deadline
 
     def _left(self) -> float:
         return self._deadline - time.perf_counter()
 
-    def best(self) -> _Plan:
+    def best(self) -> _Candidate:
         longest = 0.0
-        for engine in (None, *self._placer.backends):
+        for engine in (None, *self._job.backends):
             started = time.perf_counter()
             if engine is None or self._left() > longest:
                 self._try(
                     engine.label if engine else "onnxruntime",
-                    dict.fromkeys(self._placer.model.nodes, engine),
+                    dict.fromkeys(self._job.model.nodes, engine),
                 )
             longest = max(longest, time.perf_counter() - started)
         if self.plans[0].error > self._allowed:
@@ -160,7 +152,7 @@ class _Tuner:
             best = self._choose()
         if (
             best.session
-            and any(region.shapes for region in best.part.regions)
+            and any(region.specializations for region in best.part.regions)
             and self._left() > longest
         ):
             dynamic = self._try(f"{best.label}, open shapes", best.engines, fixed=False)
@@ -176,15 +168,15 @@ class _Tuner:
         return self._choose()
 
     def _try_a_mix(self, reserve: float) -> None:
-        stretches = Stretches(self._placer, self._rewrites, self._reference, _warm)
-        if not stretches.divide(lambda: self._left() > reserve):
+        segments = Segments(self._job, self._reference, _warm)
+        if not segments.divide(lambda: self._left() > reserve):
             return
         singles = (plan for plan in self.plans if plan.session)
-        stretches.price_cuts({next(iter(plan.engines.values())): plan.seconds for plan in singles})
-        engines = stretches.search(_HEADROOM * self._allowed, lambda: self._left() > 2 * reserve)
+        segments.price_cuts({next(iter(plan.engines.values())): plan.seconds for plan in singles})
+        engines = segments.search(_HEADROOM * self._allowed, lambda: self._left() > 2 * reserve)
         if engines is None:
             return
-        # Cuts distort the stretches' times. So also try the mix that strays least from the best plan.
+        # Cuts distort the segments' times. So also try the mix that strays least from the best plan.
         (usual,) = set(self._choose().engines.values())
         nearer = {name: engine or usual for name, engine in engines.items()}
         for label, mix in (("a mix", nearer), ("a mix with the fallback", engines)):
@@ -193,17 +185,9 @@ class _Tuner:
                 self._try(label, mix)
         self._race([plan for plan in self.plans if plan.error <= self._allowed], 1.0)
 
-    def _partition(self, placer: Placer, engines: Mapping[str, Engine], strict: bool) -> Partition:
-        used, steering = (
-            placer.only(set(engines.values())),
-            replace(placer.steering, assigned=engines),
-        )
-        return Partition(Placer(placer.model, used, steering, strict), self._rewrites)
-
-    def _try(self, label: str, engines: Mapping[str, Engine], *, fixed: bool = True) -> _Plan:
+    def _try(self, label: str, engines: Mapping[str, Engine], *, fixed: bool = True) -> _Candidate:
         announce(f"Trying {label}")
-        part = self._partition(self._placer, engines, strict=False)
-        part.regions = [replace(region, shapes=()) for region in part.regions]
+        part = _specialized(_placed(replace(self._job, strict=False), engines), {})
         try:
             session = Session(part, strict=True, cache=False)
             error = max(self._reference.errors_of(session).values())
@@ -211,17 +195,19 @@ class _Tuner:
                 error = max(error, *self._reference.errors_of(session, turn=1).values())
             if any(piece.fallback_runs and not piece.runs for piece in session.pieces):
                 raise OnnxifiError("A region never computed, so nothing is known of its error.")
-            shapes = {p.region.members[0]: p.forms.wanted for p in session.pieces if p.forms}
-            part.regions = [replace(r, shapes=shapes.get(r.members[0], ())) for r in part.regions]
-            plan = _Plan(label, engines, part, session, error)
+            pieces = session.pieces
+            shapes = {
+                p.region.members[0]: p.specializations.wanted for p in pieces if p.specializations
+            }
+            plan = _Candidate(label, engines, _specialized(part, shapes), session, error)
         except OnnxifiError:
             if not part.regions:
                 raise
-            plan = _Plan(label, engines, part, None, math.inf)
+            plan = _Candidate(label, engines, part, None, math.inf)
         self.plans.append(plan)
         return plan
 
-    def _race(self, plans: Sequence[_Plan], seconds_each: float) -> None:
+    def _race(self, plans: Sequence[_Candidate], seconds_each: float) -> None:
         announce("Timing")
         calls = {
             p: cycling(partial(p.session.run, None), self._samples) for p in plans if p.session
@@ -230,48 +216,56 @@ class _Tuner:
         for plan, timing in race(calls, seconds).items():
             plan.seconds = timing.median
 
-    def _choose(self) -> _Plan:
+    def _choose(self) -> _Candidate:
         within = [plan for plan in self.plans if plan.error <= self._allowed]
         quickest = min(plan.seconds for plan in within)
         return next(plan for plan in within if plan.seconds <= _NOISE * quickest)
 
-    def finish(self, best: _Plan) -> Partition:
+    def finish(self, best: _Candidate) -> Partition:
+        """The best plan for the user's own model, with the record of all."""
         part = best.part
-        if self._placer.model is not self._original.model or self._original.strict:
-            part = self._partition(self._original, best.engines, self._original.strict)
-            shapes = {r.members[0].name: r.shapes for r in best.part.regions}
-            part.regions = [replace(r, shapes=shapes.get(r.members[0].name)) for r in part.regions]
+        shapes = {region.members[0]: region.specializations for region in part.regions}
+        if self._job.model is not self._original.model or self._original.strict:
+            part = _placed(self._original, best.engines)
         twins = (plan for plan in self.plans if plan is not best and plan.engines == best.engines)
-        if any(r.shapes for r in part.regions) or all(
-            p.seconds <= _NOISE * best.seconds for p in twins
-        ):
+        if any(shapes.values()) or all(p.seconds <= _NOISE * best.seconds for p in twins):
             # Fixed shapes were not slower. In float32 they cost no accuracy, so any may get them.
-            part.regions = [
-                replace(r, shapes=None)
-                if not r.shapes and r.instance and not rounds(r.instance)
-                else r
-                for r in part.regions
-            ]
-        part.tolerance = self._allowed
-        part.trials = [
+            for region in part.regions:
+                exact = not part.backends[region.device or 0].is_reduced_precision
+                if exact and not shapes.get(region.members[0]):
+                    shapes[region.members[0]] = None
+        trials = [
             Trial(p.label, p.seconds, p.error, len(p.part.regions), p is best) for p in self.plans
         ]
-        return part
+        return replace(_specialized(part, shapes), tolerance=self._allowed, trials=trials)
+
+
+def _placed(job: Job, engines: Mapping[str, Engine]) -> Partition:
+    """The pipeline's result when each node may go only to this engine."""
+    steering = replace(job.steering, assigned=engines)
+    return partition(replace(job.only(set(engines.values())), steering=steering))
+
+
+def _specialized(part: Partition, shapes: Mapping[str, Sequence[Signature] | None]) -> Partition:
+    """With these shapes for each region, by its first node, and none for any other."""
+    regions = [replace(r, specializations=shapes.get(r.members[0], ())) for r in part.regions]
+    return replace(part, regions=regions)
 
 
 def _fix_shapes(session: Session, samples: int) -> bool:
     """After a pass over the samples, have each region compiled for the shapes that it saw again."""
-    forms = [piece.forms for piece in session.pieces if piece.forms]
-    for each in forms:
+    found = [piece.specializations for piece in session.pieces if piece.specializations]
+    for each in found:
         repeated = (shape for shape, times in each.seen.most_common() if times > 1 or samples == 1)
         each.wanted = tuple(repeated)
-    return any(each.wanted for each in forms)
+    return any(each.wanted for each in found)
 
 
 def _warm(session: Session, samples: Sequence[Feed]) -> None:
-    for forms in filter(None, (piece.forms for piece in session.pieces)):
-        forms.wanted = ()
+    for each in filter(None, (piece.specializations for piece in session.pieces)):
+        each.wanted = ()
     for feed in samples:
         session.run(None, feed)
-    for feed in samples if _fix_shapes(session, len(samples)) else ():
-        session.run(None, feed)
+    if _fix_shapes(session, len(samples)):
+        for feed in samples:
+            session.run(None, feed)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ from onnxifi_py.model.write import write_model
 
 @dataclass(frozen=True)
 class RegionCheck:
+    """How one region did by itself."""
+
     region: int
     backend: str
     error: float | None  # None if the inputs never reached it
@@ -48,12 +50,17 @@ class Fault:
 
 @dataclass(frozen=True)
 class Verdict:
+    """What `verify` returns."""
+
     tolerance: float
     regions: list[RegionCheck]
     faults: list[Fault]
     outputs: dict[str, float]  # the error of each, with the whole model running as it is cut
     note: str | None = None  # on the whole model
     unchecked: list[str] | None = None  # for a split folder, offloaded pieces without a capture
+    files: Sequence[Path] = field(
+        default=(), repr=False
+    )  # the model's, which are never overwritten
 
     @property
     def error(self) -> float:
@@ -64,10 +71,12 @@ class Verdict:
 
     @property
     def ok(self) -> bool:
+        """Whether every error is within the tolerance."""
         return self.error <= self.tolerance
 
     @property
     def culprits(self) -> list[str]:
+        """The names of the nodes at fault."""
         return [name for fault in self.faults for name in fault.nodes]
 
     def save_repro(self, folder: str | os.PathLike[str]) -> list[Path]:
@@ -75,12 +84,11 @@ class Verdict:
         paths = [Path(folder, f"fault_{number}.onnx") for number in range(len(self.faults))]
         for fault, path in zip(self.faults, paths, strict=True):
             part = fault.subgraph
-            write_repro(
-                path, part.skeleton, part.weights, fault.inputs, fault.expected, part.source.files
-            )
+            write_repro(path, part.skeleton, part.weights, fault.inputs, fault.expected, self.files)
         return paths
 
     def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
         fields = ("region", "nodes", "ops", "error", "problem", "flag")
         return {
             **{
@@ -98,7 +106,7 @@ def write_repro(
     weights: Mapping[str, Weight],
     inputs: Mapping[str, Any],
     expected: Mapping[str, Any],
-    protected: list[Path],
+    protected: Sequence[Path],
 ) -> None:
     """Write a model, and beside it those of its inputs and right outputs that are tensors."""
     try:

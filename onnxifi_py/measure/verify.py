@@ -10,28 +10,30 @@ from typing import Any
 
 import numpy as np
 
-from onnxifi_py.backend.contract import Backend, Compiled
-from onnxifi_py.backend.discovery import Spec, load_backends
-from onnxifi_py.backend.patterns import without_parts
+from onnxifi_py.backend.contract import Compiled
+from onnxifi_py.backend.discovery import Spec, handles_of
+from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import DeclinedError, OnnxifiError, gist
 from onnxifi_py.measure.error import Measure
 from onnxifi_py.measure.reference import Reference, checked_tolerance, measured, seeded
 from onnxifi_py.measure.verdict import Fault, RegionCheck, Verdict
+from onnxifi_py.model.dataflow import reach
 from onnxifi_py.model.index import Model, Node
 from onnxifi_py.model.ops import is_random
 from onnxifi_py.model.read import Source
-from onnxifi_py.model.subgraph import Subgraph, needed_for
-from onnxifi_py.partition.bisection import culprits
-from onnxifi_py.partition.claims import matches_in
-from onnxifi_py.partition.engines import Engines
-from onnxifi_py.partition.region import Region
-from onnxifi_py.partition.result import Partition
+from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.partition.transform import transform
 from onnxifi_py.progress import announce
+from onnxifi_py.regions.bisection import culprits
+from onnxifi_py.regions.blame import Atom, atoms_of, nodes_of
+from onnxifi_py.regions.engines import Engines, subgraph_of
+from onnxifi_py.regions.partitioned import PartitionedModel, load
+from onnxifi_py.regions.region import Region
+from onnxifi_py.runtime.assignment import assign
 from onnxifi_py.runtime.fallback import FallbackPiece, Simulator
 from onnxifi_py.runtime.feeds import Feed, Samples, samples_of
-from onnxifi_py.runtime.guard import compile_guarded
-from onnxifi_py.runtime.session import Cut, Session, assign, load
+from onnxifi_py.runtime.session import Session
+from onnxifi_py.runtime.specializations import compile_for_any_shape
 
 _MOST_CALLS = 8  # of one region that are checked, since a Loop may make thousands
 _MOST_FAULTS = 3  # that are sought in one region
@@ -39,7 +41,7 @@ _MOST_PRUNED = 8  # nodes of a fault that are each tried for whether it needs th
 
 
 def verify(
-    model: Partition | Source,
+    model: PartitionedModel | Source,
     inputs: Samples | None = None,
     *,
     tolerance: float | None = None,
@@ -55,22 +57,18 @@ def verify(
         measure: Your own error, as a function of the result and the reference.
         backends: As for Session.
     """
-    source, regions = load(model)
-    given = load_backends(backends)
-    tuned_for = model.tolerance if isinstance(model, Partition) else source.tolerance
-    tolerance = tuned_for if tolerance is None else tolerance
-    if not regions and tuned_for is None and not isinstance(model, Partition):
-        source, regions = load(transform(model, given or "openvino"))
-    tolerance, samples = checked_tolerance(tolerance, source), samples_of(source, inputs)
-    engines = Engines(source)
-    assigned = assign(regions, given, engines, strict=True)
-    calls = _record(engines, regions, samples)
+    part, given = load(model), handles_of(backends)
+    if not part.regions and part.tolerance is None and part is not model:
+        part = transform(model, given or "openvino")  # type: ignore[arg-type]
+    source, regions, engines = part.source, part.regions, Engines()
+    tolerance = checked_tolerance(part.tolerance if tolerance is None else tolerance, source)
+    samples = samples_of(source, inputs)
+    assigned = assign(part, given, engines, strict=True)
+    calls = _record(part, samples)
     checks, faults = [], []
     for number, (region, backend) in enumerate(assigned):
         announce(f"Checking region {number + 1}/{len(regions)}")
-        trial = _Trial(
-            engines, region, backend, calls.get(region.members[0], []), measure, tolerance
-        )
+        trial = _Trial(source, engines, region, backend, calls[region], measure, tolerance)
         worst, problem = trial.run(trial.nodes) if trial.calls and trial.nodes else (None, None)
         if worst == 0 and problem:
             worst = math.inf
@@ -78,68 +76,66 @@ def verify(
             faults += [trial.fault(number, nodes) for nodes in trial.smallest_sets()]
         checks.append(RegionCheck(number, region.backend, worst, problem))
     outputs, note = _whole(source, assigned, samples, measure)
-    return Verdict(tolerance, checks, faults, outputs, note)
+    return Verdict(tolerance, checks, faults, outputs, note, files=source.files)
 
 
-def _record(
-    engines: Engines, regions: Sequence[Region], samples: Sequence[Feed]
-) -> dict[Node, list[Feed]]:
-    """What each region is given when all of them run on the fallback, by its first node."""
-    calls: dict[Node, list[Feed]] = {}
+class _Recorder(Simulator):
+    """Keeps what one region is given."""
 
-    class Recorder(Simulator):
-        def __init__(self, region: Region) -> None:
-            super().__init__(engines)
-            self.seen = calls.setdefault(region.members[0], [])
+    def __init__(self, most: int) -> None:
+        self.most, self.seen = most, list[Feed]()
 
-        def compile(self, subgraph: Subgraph) -> Compiled:
-            run = super().compile(subgraph)
+    def compile(self, subgraph: Subgraph) -> Compiled:
+        run = super().compile(subgraph)
 
-            def recorded(*inputs: Any) -> Sequence[Any]:
-                if len(self.seen) < max(_MOST_CALLS, len(samples)):
-                    self.seen.append(dict(zip(subgraph.inputs, inputs, strict=True)))
-                return run(*inputs)
+        def recorded(*inputs: Any) -> Sequence[Any]:
+            if len(self.seen) < self.most:
+                self.seen.append(dict(zip(subgraph.inputs, inputs, strict=True)))
+            return run(*inputs)
 
-            return recorded
+        return recorded
 
+
+def _record(part: PartitionedModel, samples: Sequence[Feed]) -> dict[Region, list[Feed]]:
+    """What each region is given when all of them run on the fallback."""
     announce("Running the reference")
-    taps = [
-        replace(region, backend="recorder", instance=Recorder(region), opset=None)
-        for region in regions
-    ]
-    session = Session(Cut(engines.model, taps), strict=True)
+    recorders = {region: _Recorder(max(_MOST_CALLS, len(samples))) for region in part.regions}
+    taps = [(replace(region, opset=None), Handle(each)) for region, each in recorders.items()]
+    session = Session(_on(part.source, taps), strict=True)
     for feed in samples:
         session.run(None, feed)
-    return calls
+    return {region: recorder.seen for region, recorder in recorders.items()}
+
+
+def _on(model: Model, assigned: Sequence[tuple[Region, Handle]]) -> PartitionedModel:
+    """The model with its regions on these very backends."""
+    devices = {backend: number for number, backend in enumerate({b: None for _, b in assigned})}
+    regions = [replace(r, backend=b.name, device=devices[b]) for r, b in assigned]
+    return PartitionedModel(model, regions, [*devices])
 
 
 def _whole(
     source: Model,
-    assigned: Sequence[tuple[Region, Backend]],
+    assigned: Sequence[tuple[Region, Handle]],
     samples: Sequence[Feed],
     measure: Measure | None,
 ) -> tuple[dict[str, float], str | None]:
     """Each output's error, or the reason that there is none."""
-    if any(
-        is_random(n.proto) for region, _ in assigned for top in region.members for n in top.walk()
-    ):
+    if any(is_random(n.proto) for region, _ in assigned for n in source.named(region.nodes)):
         return {}, "not compared, since a backend draws random numbers of its own"
     model = seeded(source)
     reference = Reference(model, samples, measure)
     announce("Running the whole model")
-    regions = [replace(region.moved_to(model), instance=backend) for region, backend in assigned]
     try:
-        session = Session(Cut(model, regions), strict=True, cache=False)
+        session = Session(_on(model, assigned), strict=True, cache=False)
         errors = reference.errors_of(session)
     except (OnnxifiError, SystemExit) as error:
-        problem = gist(error).partition(" Without strict")[0]
+        problem = gist(error)
     else:
         idle = (piece for piece in session.pieces if piece.fallback_runs and not piece.runs)
         if (piece := next(idle, None)) is None:
             return errors, None
-        problem = (
-            f"in the region at {piece.region.members[0].name!r}, {_never_computed(piece.reason)}"
-        )
+        problem = f"in the region at {piece.region.members[0]!r}, {_never_computed(piece.reason)}"
     return dict.fromkeys(source.graph.outputs, math.inf), problem
 
 
@@ -159,9 +155,10 @@ def _forgiven(result: Any, reference: Any) -> Any:
 class _Trial:
     """Runs any nodes of one region on its backend, fed with the fallback's values."""
 
+    model: Model
     engines: Engines
     region: Region
-    backend: Backend
+    backend: Handle
     calls: list[Feed]
     measure: Measure | None
     tolerance: float
@@ -170,11 +167,11 @@ class _Trial:
     @cached_property
     def nodes(self) -> list[Node]:
         """Random nodes are left out, so that what reads them gets the fallback's draws."""
-        live = needed_for(self.region.members, self.region.outputs)
+        live = reach(self.model.named(self.region.members), self.region.outputs)
         return [node for node in live if not any(is_random(inner.proto) for inner in node.walk())]
 
     def _values(self, names: Sequence[str]) -> list[Feed]:
-        subgraph = self.engines.subgraph(self.region.members, names)
+        subgraph = subgraph_of(self.model, self.model.named(self.region.members), outputs=names)
         run = FallbackPiece(self.engines, subgraph)
         return [
             {**call, **dict(zip(names, run(*(call[n] for n in subgraph.inputs)), strict=True))}
@@ -183,11 +180,11 @@ class _Trial:
 
     @cached_property
     def _all_values(self) -> list[Feed]:
-        live = needed_for(self.region.members, self.region.outputs)
+        live = reach(self.model.named(self.region.members), self.region.outputs)
         return self._values([name for node in live for name in node.writes])
 
     def _subgraph(self, nodes: Sequence[Node]) -> Subgraph:
-        return self.region.with_members(nodes).subgraph(self.engines.fold)
+        return self.region.with_members(self.model, nodes).subgraph(self.model)
 
     def run(self, nodes: Sequence[Node]) -> tuple[float, str | None]:
         """The largest error of the nodes' results, and the reason if there are none.
@@ -206,7 +203,7 @@ class _Trial:
         found: list[tuple[str, Any, Any]] = []
         declined = None
         try:
-            run = compile_guarded(self.backend, subgraph)
+            run = compile_for_any_shape(self.backend, subgraph)
             for known in values:
                 try:
                     results = run(*(known[name] for name in subgraph.inputs))
@@ -223,34 +220,29 @@ class _Trial:
             return math.inf, gist(error)
         if declined and not found:
             return 0, _never_computed(gist(declined))
-        final = self.engines.model.graph.outputs
+        final = self.model.graph.outputs
         pairs = ((a if name in final else _forgiven(a, b), b) for name, a, b in found)
         return max((measured(self.measure, *pair) for pair in pairs), default=0), None
 
-    def _fails(self, nodes: Sequence[Node]) -> str | None:
-        whole = without_parts(nodes, self._matches)
-        return "wrong" if whole and self.run(whole)[0] > self.tolerance else None
-
-    @cached_property
-    def _matches(self) -> list[list[Node]]:
-        return matches_in(self.region, self.backend)
+    def _fails(self, atoms: Sequence[Atom]) -> bool | None:
+        return self.run(nodes_of(atoms))[0] > self.tolerance or None
 
     def smallest_sets(self) -> list[list[Node]]:
         """Only the ends of a stretch become outputs, so a fault that needs fusion stays in sight."""
+        atoms = atoms_of(self.model, self.nodes, self.backend)
         sets, start = [], 0
-        for last in culprits(self.nodes, self._fails, most=_MOST_FAULTS) or [self.nodes[-1]]:
-            stretch = self.nodes[start : (start := self.nodes.index(last) + 1)]
-            if self._fails(ancestors := needed_for(stretch, last.writes)):
+        for last in culprits(atoms, self._fails, most=_MOST_FAULTS) or [atoms[-1]]:
+            stretch = atoms[start : (start := atoms.index(last) + 1)]
+            before = set(reach(nodes_of(stretch), roots=last.__contains__))
+            if self._fails(ancestors := [atom for atom in stretch if not before.isdisjoint(atom)]):
                 stretch = ancestors
-            backwards = stretch[::-1]
-            first = next(
-                iter(culprits(backwards, lambda some: self._fails(some[::-1]), most=1)), stretch[0]
-            )
+            first = next(iter(culprits(stretch[::-1], self._fails, most=1)), stretch[0])
             found = stretch[stretch.index(first) :]
-            for node in found[1:-1] if len(found) <= _MOST_PRUNED else ():
-                if self._fails(fewer := [other for other in found if other is not node]):
-                    found = fewer
-            sets.append(found)
+            if len(found) <= _MOST_PRUNED:
+                for atom in found[1:-1]:
+                    if self._fails(fewer := [other for other in found if other is not atom]):
+                        found = fewer
+            sets.append(nodes_of(found))
         return sets
 
     def fault(self, number: int, nodes: Sequence[Node]) -> Fault:

@@ -16,6 +16,7 @@ from onnxifi_py.model.write import replacing
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """The arrays in an .npz file, by name. Nothing is unpickled."""
     advice = "Save them with numpy.savez(path, name=array), and text as array.astype(str)."
     try:
         with zipfile.ZipFile(path) as archive:
@@ -44,6 +45,7 @@ def typed_as(array: np.ndarray, type_text: str) -> np.ndarray:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any], protected: Iterable[Path]) -> None:
+    """Write an .npz file atomically, unless it is one of the protected files."""
     # numpy.savez cannot take every name: "file" is one of its own arguments.
     with replacing(path, protected) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():

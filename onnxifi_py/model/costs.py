@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Mapping
 from functools import cache
 
@@ -26,6 +27,7 @@ _PRODUCTS = frozenset(
     "MatMul MatMulInteger QLinearMatMul FusedMatMul MatMulNBits MatMulIntegerToFloat "
     "DynamicQuantizeMatMul".split()
 )
+_known: weakref.WeakKeyDictionary[Model, Costs] = weakref.WeakKeyDictionary()
 
 
 class Costs:
@@ -39,9 +41,13 @@ class Costs:
     @classmethod
     def of(cls, model: Model) -> Costs:
         """Costs with nominal input sizes carried through the model, at the price of inference."""
-        shapes = {name: dims(model.types[name]) for name in model.graph.inputs}
-        open_ = {n: nominal(s) for n, s in shapes.items() if s and not is_static(model.types[n])}
-        return cls(types_at(model, open_, ranks_suffice=True))
+        if model not in _known:
+            shapes = {name: dims(model.types[name]) for name in model.graph.inputs}
+            open_ = {
+                n: nominal(s) for n, s in shapes.items() if s and not is_static(model.types[n])
+            }
+            _known[model] = cls(types_at(model, open_, ranks_suffice=True))
+        return _known[model]
 
     def _flops_within(self, node: Node) -> int:
         return sum(map(self.flops, node.walk()))
@@ -50,6 +56,7 @@ class Costs:
         return nominal(dims(self._types.get(name, UNKNOWN)) or ())
 
     def bytes(self, name: str) -> int:
+        """The size of a value."""
         dtype = numpy_type(self._types.get(name, UNKNOWN))
         plain = dtype is not None and dtype.kind != "O"
         bits = ir.DataType.from_numpy(dtype).bitwidth if plain and dtype else 32

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx import NodeProto
 
 from onnxifi_py.model.index import Model, Node
-from onnxifi_py.model.inference import infer
+from onnxifi_py.model.inference import inferred
 from onnxifi_py.model.protos import Names, all_graphs, all_nodes, refill
 from onnxifi_py.model.weights import detach
 
@@ -53,11 +53,13 @@ class Tape:
         )
 
     def constant(self, value: Any, gives: str = "") -> str:
+        """Add a Constant, and return its result's name. A Python float becomes float32."""
         array = np.asarray(value, np.float32 if type(value) is float else None)
         return self("Constant", gives=gives, value=onnx.numpy_helper.from_array(array))
 
 
 def replace_nodes(graph: onnx.GraphProto, replacements: Mapping[Node, Sequence[NodeProto]]) -> None:
+    """Replace nodes at any depth, in place."""
     by_name = {node.name: nodes for node, nodes in replacements.items()}
     for each in reversed(all_graphs(graph)):
         refill(each.node, (new for old in each.node for new in by_name.get(old.name, (old,))))
@@ -85,6 +87,4 @@ def edited(
     refill(proto.graph.initializer, (t for t in proto.graph.initializer if t.name not in unread))
     weights = {name: weight for name, weight in model.weights.items() if name not in unread}
     weights |= detach(proto, Path(), placeholders=weights)
-    result = Model(proto, weights, model.files)
-    infer(result)
-    return result
+    return inferred(proto, weights, model.files)

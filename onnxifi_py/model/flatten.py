@@ -78,7 +78,9 @@ class _Flattener:
                 f"(at {owner.name!r}). Does a function call itself?"
             )
         total = len(owner.node)
-        for node in owner.node if total <= MAX_NODES else ():
+        if total > MAX_NODES:
+            return total
+        for node in owner.node:
             if node.attribute:
                 total += sum(self.count(body, depth + 1) for _, body in bodies(node))
             if function := self._callee(node):
@@ -130,7 +132,7 @@ class _Flattener:
             if node.domain == "ai.onnx":
                 node.domain = ""
             node.name = self._nodes.claim(node.name, node.op_type)
-            for _, body in bodies(node) if node.attribute else ():
+            for _, body in bodies(node):
                 self.graph(body, scope)
             yield node
             return

@@ -8,42 +8,47 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
-from copy import copy
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 from onnx import TypeProto
 
 from onnxifi_py.errors import OnnxifiError, gist
-from onnxifi_py.model.index import Model
+from onnxifi_py.model.index import Model, indexed
 from onnxifi_py.model.protos import all_graphs, refill
 from onnxifi_py.model.stand_ins import has_unknown_ops, use_stand_ins
 from onnxifi_py.model.types import UNKNOWN, dims, has_rank, is_known, is_static, loosened
+from onnxifi_py.model.weights import Weight
 from onnxifi_py.progress import announce
 
-Types = dict[str, TypeProto]
+Types = Mapping[str, TypeProto]
 
 
-def infer(model: Model) -> None:
-    """Fill `model.types` by onnx's own inference, which is quick."""
-    model.types = _infer(model, {})
+def inferred(
+    proto: onnx.ModelProto, weights: Mapping[str, Weight], files: Iterable[Path] = ()
+) -> Model:
+    """The model indexed, with the types from onnx's own shape inference, which is quick."""
+    return with_types(indexed(proto, weights, files))
 
 
-def refine(model: Model) -> bool:
-    """Close gaps in `model.types` by symbolic inference, which is slow. True if any closed."""
-    if model.refined:
-        return False
-    model.refined = True
-    better = _symbolic(model, model.types)
-    model.types = model.types | better
-    return bool(better)
+def with_types(model: Model) -> Model:
+    """`inferred`, for a model that is indexed already."""
+    return replace(model, types=_infer(model, {}))
 
 
 def refined(model: Model) -> Model:
-    """A copy with better types, for when something may rest on the present ones."""
-    refine(twin := copy(model))
-    return twin
+    """The model with gaps in its types closed by symbolic inference, which is slow.
+
+    If none closes, the result has the very same `types`.
+    """
+    if model.is_refined:
+        return model
+    better = _symbolic(model, model.types)
+    types = {**model.types, **better} if better else model.types
+    return replace(model, types=types, is_refined=True)
 
 
 def types_at(
@@ -57,7 +62,7 @@ def types_at(
     types = _infer(model, pinned) if pinned else model.types
     if ranks_suffice and all(has_rank(types.get(name, UNKNOWN)) for name in model.producer):
         return types
-    return types | _symbolic(model, types)
+    return {**types, **_symbolic(model, types)}
 
 
 def _ports(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
@@ -97,8 +102,8 @@ def _infer(model: Model, pinned: Types) -> Types:
         graph.ClearField("value_info")
         for value in graph.output:
             value.type.CopyFrom(loosened(value.type))
-        for value in graph.input if graph is not graphs[0] else ():
-            value.type.CopyFrom(loosened(value.type, keep_rank=True))
+    for value in (value for body in graphs[1:] for value in body.input):
+        value.type.CopyFrom(loosened(value.type, keep_rank=True))
     inner = {name: type_ for name, type_ in pinned.items() if name not in model.graph.inputs}
     types = _run_onnx(model, probe, graphs, inner)
     gaps = {
@@ -110,7 +115,9 @@ def _infer(model: Model, pinned: Types) -> Types:
 
 
 def _declare(graphs: list[onnx.GraphProto], types: Types) -> None:
-    for graph in graphs if types else ():
+    if not types:
+        return
+    for graph in graphs:
         outputs = {value.name: value for value in graph.output}
         graph.ClearField("value_info")
         for name in (name for node in graph.node for name in node.output if name in types):
@@ -190,11 +197,12 @@ def _unnamed(type_: TypeProto) -> TypeProto:
 
 
 def knowledge(type_: TypeProto) -> tuple[bool, bool, int]:
+    """A key that is larger for a type of which more is known."""
     shape = dims(type_)
     return is_known(type_), shape is not None, sum(isinstance(dim, int) for dim in shape or ())
 
 
-def port(model: Model, name: str, type_: TypeProto | None = None) -> onnx.ValueInfoProto:
+def port(types: Types, name: str, type_: TypeProto | None = None) -> onnx.ValueInfoProto:
     """A value's declaration, for a piece's input or output."""
-    type_ = _unnamed(model.types.get(name, UNKNOWN)) if type_ is None else type_
+    type_ = _unnamed(types.get(name, UNKNOWN)) if type_ is None else type_
     return onnx.ValueInfoProto(name=name, type=type_ if is_known(type_) else None)

@@ -1,6 +1,6 @@
 """What we know of ops by name."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Protocol
 
@@ -49,6 +49,7 @@ def op_name(node: _Op) -> str:
 
 
 def is_random(node: onnx.NodeProto) -> bool:
+    """Whether the node may draw random numbers."""
     may_train = node.op_type == "Dropout" and any(node.input[2:])
     return may_train or op_name(node) in RANDOM
 
@@ -84,3 +85,26 @@ def resolve_op(written: str, also: Collection[str] = ()) -> str:
         return name
     hint = suggest(name, known) or " Write an op from outside the standard as 'domain::Op'."
     raise OnnxifiError(f"{written[:100]!r} is not an ONNX op.{hint}")
+
+
+@cache
+def default_attributes(
+    op_type: str, version: int, domain: str = ""
+) -> Mapping[str, onnx.AttributeProto]:
+    """The attributes that an op's schema gives a default. None for an op that onnx lacks."""
+    if not onnx.defs.has(op_type, version, domain):
+        return {}
+    formals = onnx.defs.get_schema(op_type, version, domain).attributes
+    return {name: each.default_value for name, each in formals.items() if each.default_value.type}
+
+
+def spell_out_defaults(node: onnx.NodeProto, version: int) -> None:
+    """Give the node each attribute that it leaves to the default of this opset."""
+    given = {item.name for item in node.attribute}
+    defaults = default_attributes(node.op_type, version, node.domain)
+    node.attribute.extend(item for name, item in defaults.items() if name not in given)
+
+
+def is_shape_check(node_name: str) -> bool:
+    """Files mark such nodes by name, since a name is all that onnxruntime's error shows."""
+    return node_name.startswith(f"{CHECK}: ")

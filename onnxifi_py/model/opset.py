@@ -56,6 +56,8 @@ def _differs(op: str, old: int, new: int) -> bool:
 
 
 class Converter:
+    """Converts single nodes of one model to one opset."""
+
     def __init__(self, model: Model, version: int) -> None:
         self._model = model
         self._version = version
@@ -103,7 +105,7 @@ class Converter:
         if node.op in ("If", "Loop", "Scan") and min(old, new) >= 11:  # only their types changed
             return None
         if node.op in _SOFTMAXES and min(old, new) < 13:  # their meaning depends on the rank
-            self._model = self._model if self._model.refined else refined(self._model)
+            self._model = refined(self._model)
         try:
             if change := self._change_of_meaning(node):
                 raise ValueError(change)
@@ -179,7 +181,7 @@ class Converter:
                 graph.initializer.append(tensor)
                 graph.initializer[-1].name = name
             else:
-                graph.input.append(port(model, name))
+                graph.input.append(port(model.types, name))
         for name in node.writes:
             type_ = model.types.get(name, UNKNOWN)
             graph.output.add(name=name, type=loosened(type_) if is_known(type_) else None)

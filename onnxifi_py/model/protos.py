@@ -31,11 +31,13 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 
 def all_graphs(graph: GraphProto) -> list[GraphProto]:
+    """The graph and its bodies at any depth, outer ones first."""
     inner = (bodies(node) for node in all_nodes(graph.node) if node.attribute)
     return [graph, *(body for found in inner for _, body in found)]
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:
+    """The values of the attributes that the node spells out."""
     return {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
 
 
@@ -60,6 +62,7 @@ class Names:
         self._counts: Counter[str] = Counter()
 
     def claim(self, wanted: str, stem: str = "value") -> str:
+        """The wanted name, with a number added if it is taken. `stem` serves if none is wanted."""
         name = wanted
         while not name or name in self._taken or (name != wanted and name in self._reserved):
             base = wanted or stem

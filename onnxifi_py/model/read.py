@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -13,8 +14,8 @@ from google.protobuf.message import DecodeError
 
 from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.model.flatten import OFFLOAD_DOMAIN, Offloaded, flatten
-from onnxifi_py.model.index import Model
-from onnxifi_py.model.inference import infer
+from onnxifi_py.model.index import Model, indexed
+from onnxifi_py.model.inference import with_types
 from onnxifi_py.model.protos import all_graphs, bodies, refill, schema_problem
 from onnxifi_py.model.validate import check_nodes, check_texts_and_types
 from onnxifi_py.model.weights import Data, Span, detach
@@ -27,10 +28,16 @@ TOLERANCE = "onnxifi.tolerance"  # a key of a tuned model's metadata
 _WORTH_SCANNING = 8 << 20  # bytes
 
 
-def read(
-    source: Source, keep: Callable[[onnx.FunctionProto], bool] = lambda _: True
-) -> tuple[Model, list[Offloaded]]:
-    """The model with its types, and what its offload nodes held before they were undone."""
+class Contents(NamedTuple):
+    """What a file holds."""
+
+    model: Model
+    offloaded: list[Offloaded]  # what its offload nodes held before they were inlined
+    tolerance: float | None  # that it was tuned for
+
+
+def read(source: Source, keep: Callable[[onnx.FunctionProto], bool] = lambda _: True) -> Contents:
+    """Read and check a model, and inline the local functions other than those to `keep`."""
     announce("Reading the model")
     proto, path, data = _own_copy(source)
     for opset in proto.opset_import:
@@ -51,11 +58,9 @@ def read(
     if detached:  # protobuf frees cleared fields only with the whole message
         proto = onnx.ModelProto.FromString(proto.SerializeToString())
     spans = {w.source.path: None for w in detached.values() if isinstance(w.source, Span)}
-    model = Model(proto, detached, [path, *spans] if path.is_file() else spans)
-    model.tolerance = tolerance
+    model = indexed(proto, detached, [path, *spans] if path.is_file() else spans)
     check_nodes(model)
-    infer(model)
-    return model, offloaded
+    return Contents(with_types(model), offloaded, tolerance)
 
 
 def is_partitioned(path: Path) -> bool:
@@ -127,7 +132,7 @@ def _read_file(path: Path) -> tuple[bytes, Data]:
             raise OnnxifiError(f"{path} is not an ONNX model: those end at 2 GB, weights aside.")
         if size > _WORTH_SCANNING:
             with path.open("rb") as file, contextlib.suppress(ValueError):  # _parse says why
-                return without_large_data(file, size)
+                return without_large_data(path, file)
         return path.read_bytes(), {}
     except FileNotFoundError:
         nearest = suggest(path.name, (other.name for other in path.parent.glob("*.onnx")))

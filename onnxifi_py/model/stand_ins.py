@@ -27,10 +27,12 @@ def is_unknown(op: str, model: Model) -> bool:
 
 
 def has_unknown_ops(model: Model) -> bool:
+    """Whether the model has an op that only an engine defines."""
     return any(is_unknown(op, model) for op in {node.op for node in model.nodes.values()})
 
 
 def use_stand_ins(graph: onnx.GraphProto, model: Model) -> None:
+    """Replace such ops in place, in a copy of the model that serves only inference."""
     for node in graph.node:
         op = op_name(node)
         if not (node.input and node.output and is_unknown(op, model)):

@@ -24,6 +24,7 @@ def dims(type_: TypeProto) -> Shape | None:
 
 
 def is_static(type_: TypeProto) -> bool:
+    """Whether it is a tensor whose every size is known."""
     shape = dims(type_)
     return shape is not None and all(isinstance(dim, int) for dim in shape)
 
@@ -36,6 +37,7 @@ def numpy_type(type_: TypeProto) -> np.dtype[Any] | None:
 
 
 def is_known(type_: TypeProto) -> bool:
+    """Whether the kind of value is known and, for a tensor, its element type."""
     kind = type_.WhichOneof("value")
     return bool(type_.tensor_type.elem_type if kind == "tensor_type" else kind)
 
@@ -72,6 +74,7 @@ def type_of(value: Any) -> TypeProto:
 
 
 def fits(shape: tuple[int, ...], declared: Shape | None) -> bool:
+    """Whether an array's shape agrees with a declared one."""
     return declared is None or (
         len(shape) == len(declared)
         and all(a == b or not isinstance(b, int) for a, b in zip(shape, declared, strict=True))
@@ -100,6 +103,7 @@ def type_text(type_: TypeProto) -> str:
 
 
 def shape_text(shape: Shape | None) -> str:
+    """A shape for people, such as "1x3x?"."""
     if shape is None:
         return "any shape"
     times = " x " if any(isinstance(dim, str) and len(dim) > 1 for dim in shape) else "x"

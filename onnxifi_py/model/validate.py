@@ -19,6 +19,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 
 def check_texts_and_types(model: onnx.ModelProto) -> None:
+    """Refuse a damaged model before anything relies on its strings or types."""
     graphs = [*all_graphs(model.graph)]
     graphs += (g for f in model.functions for g in all_graphs(onnx.GraphProto(node=f.node)))
     imports = (model.opset_import, *(function.opset_import for function in model.functions))

@@ -2,20 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnxifi_py.model.index import Model
 from onnxifi_py.model.inference import to_ir
+from onnxifi_py.model.ops import default_attributes
+from onnxifi_py.model.subgraph import Evaluate, fold
+from onnxifi_py.model.types import is_known, type_text
 
 
-def view(model: Model, fold: Callable[[str], np.ndarray]) -> dict[str, ir.Node]:
-    """Each node by name. A value has a `const_value` exactly if it is the same in every run."""
+@dataclass(frozen=True, eq=False)
+class View:
+    """A model as onnx-ir objects. They are built on first use, in whichever process that is."""
+
+    model: Model
+    evaluate: Evaluate
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return View, (self.model, self.evaluate)
+
+    @cached_property
+    def nodes(self) -> dict[str, ir.Node]:
+        """By name. A value has a `const_value` exactly if it is the same in every run."""
+        return _nodes(self.model, self.evaluate)
+
+
+def lone_values(types: Mapping[str, onnx.TypeProto]) -> Iterator[ir.Value]:
+    """A value of each name and type, in no graph."""
+    known: dict[bytes, ir.Value] = {}
+    for name, type_ in types.items():
+        if (like := known.get(key := type_.SerializeToString())) is None:
+            like = known[key] = ir.Value()
+            if is_known(type_) and "map(" not in type_text(type_):  # onnx-ir has no maps
+                ir.serde.deserialize_value_info_proto(onnx.ValueInfoProto(type=type_), like)
+        yield ir.Value(name=name, type=like.type, shape=like.shape)
+
+
+def _nodes(model: Model, evaluate: Evaluate) -> dict[str, ir.Node]:
     nodes = {}
     for node in to_ir(model, model.types).graph.all_nodes():
         nodes[str(node.name)] = node
@@ -26,7 +55,7 @@ def view(model: Model, fold: Callable[[str], np.ndarray]) -> dict[str, ir.Node]:
                 value.const_value, ir.TensorProtoTensor | ir.StringTensor | ir.LazyTensor
             ):
                 value.const_value = ir.LazyTensor(
-                    partial(_tensor, fold, name),
+                    partial(_tensor, model, name, evaluate),
                     value.dtype or ir.DataType.UNDEFINED,
                     value.shape or ir.Shape([]),
                     cache=name not in model.weights,
@@ -35,23 +64,18 @@ def view(model: Model, fold: Callable[[str], np.ndarray]) -> dict[str, ir.Node]:
     return nodes
 
 
-def _tensor(fold: Callable[[str], np.ndarray], name: str) -> ir.TensorProtocol:
-    return ir.tensor(fold(name))
-
-
-@cache
-def _defaults(op_type: str, version: int, domain: str) -> dict[str, Any]:
-    if not onnx.defs.has(op_type, version, domain):
-        return {}
-    return {
-        name: ir.serde.deserialize_attribute(formal.default_value).value
-        for name, formal in onnx.defs.get_schema(op_type, version, domain).attributes.items()
-        if formal.default_value.type
-    }
+def _tensor(model: Model, name: str, evaluate: Evaluate) -> ir.TensorProtocol:
+    return ir.tensor(fold(model, [name], evaluate)[0])
 
 
 def attribute(node: ir.Node, name: str) -> Any:
     """An attribute's value, or else the op's default for it, or else None."""
     if name in node.attributes:
         return node.attributes[name].value
-    return _defaults(node.op_type, node.version or 1, node.domain).get(name)
+    return _default(node.op_type, node.version or 1, node.domain, name)
+
+
+@cache
+def _default(op_type: str, version: int, domain: str, name: str) -> Any:
+    found = default_attributes(op_type, version, domain).get(name)
+    return found and ir.serde.deserialize_attribute(found).value

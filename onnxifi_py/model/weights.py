@@ -25,12 +25,12 @@ from onnxifi_py.model.types import is_static
 SMALL = 1024  # bytes; smaller tensors stay in the graph, where shape inference can read them
 _CHUNK = 16 << 20
 _WORTH_DEFERRING = 1 << 20  # bytes
-Data = Mapping[int, memoryview]  # raw data, by the position of its initializer in the main graph
 _Stamp = tuple[int, int, int, int]
 _mapped: weakref.WeakValueDictionary[_Stamp, mmap.mmap] = weakref.WeakValueDictionary()
 
 
-def _stamp(status: os.stat_result) -> _Stamp:
+def stamp_of(status: os.stat_result) -> _Stamp:
+    """What changes when a file is rewritten or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_dev
 
 
@@ -43,12 +43,18 @@ class Span:
     offset: int
     length: int
 
+    @property
+    def is_intact(self) -> bool:
+        """Whether the file is still there, unchanged."""
+        return self.path.is_file() and stamp_of(self.path.stat()) == self.stamp
+
     def _open(self) -> Any:
-        if not self.path.is_file() or _stamp(self.path.stat()) != self.stamp:
+        if not self.is_intact:
             raise OnnxifiError(f"{self.path} changed after its model was read. Read it again.")
         return self.path.open("rb")
 
     def load(self) -> bytes | memoryview:
+        """Its bytes, mapped if the file is large."""
         # A mapping holds a descriptor, and some models have a file for each of 1,000s of tensors.
         if self.stamp[1] < _CHUNK:
             return b"".join(self.chunks())
@@ -59,18 +65,26 @@ class Span:
         return memoryview(mapping)[self.offset : self.offset + self.length]
 
     def chunks(self) -> Iterator[bytes]:
+        """Its bytes in parts, which keeps memory flat."""
         with self._open() as file:
             file.seek(self.offset)
             for start in range(0, self.length, _CHUNK):
                 yield file.read(min(_CHUNK, self.length - start))
 
 
+# Raw data that has been read, and from where, by the position of its initializer in the main graph.
+Data = Mapping[int, tuple[memoryview, Span]]
+
+
 @dataclass(frozen=True)
 class Computed:
-    """The result of weight-only nodes. Planning needs only its size."""
+    """A constant that is folded when its data is first needed. Planning needs only its size."""
 
     compute: Callable[[], np.ndarray]
     length: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Computed, (self.compute, self.length)
 
     @cached_property
     def _data(self) -> bytes:
@@ -90,13 +104,22 @@ class Weight:
     dtype: ir.DataType
     shape: tuple[int, ...]
     source: bytes | memoryview | Span | Computed
+    origin: Span | None = None  # where in the model's own file data in memory was read from
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It pickles by file and offset where it has them."""
+        source = self.origin if self.origin and self.origin.is_intact else self.source
+        data = bytes(source) if isinstance(source, memoryview) else source
+        return Weight, (self.dtype, self.shape, data)
 
     @property
     def nbytes(self) -> int:
+        """Its size, without loading it."""
         return self.source.length if isinstance(self.source, Span | Computed) else len(self.source)
 
     @cached_property
     def digest(self) -> bytes:
+        """A hash of its bytes."""
         return xxhash.xxh3_128_digest(self.raw().data)
 
     def raw(self) -> np.ndarray:
@@ -106,12 +129,14 @@ class Weight:
         return array.copy() if array.ctypes.data % math.ceil(self.dtype.itemsize) else array
 
     def numpy(self) -> np.ndarray:
+        """As a read-only array, without a copy unless its elements are packed."""
         if self.dtype.bitwidth < 8:
             packed = TensorProto(data_type=self.dtype, dims=self.shape, raw_data=bytes(self.raw()))
             return numpy_helper.to_array(packed)
         return self.raw().view(self.dtype.numpy()).reshape(self.shape)
 
     def chunks(self) -> Iterator[bytes | memoryview]:
+        """Its bytes in parts, for writing."""
         return (
             self.source.chunks()
             if isinstance(self.source, Span | Computed)
@@ -160,22 +185,28 @@ def _locate(tensor: TensorProto, model_path: Path) -> Span:
     offset, length, status = entries.get("offset", "0"), _size(tensor), path.stat()
     if not offset.isdecimal() or not 0 <= length <= status.st_size - int(offset):
         raise OnnxifiError(f"{where} is too short for it. Download or export the model again.")
-    return Span(path, _stamp(status), int(offset), length)
+    return Span(path, stamp_of(status), int(offset), length)
 
 
 def _clear_data(tensor: TensorProto) -> None:
-    for field, _ in tensor.ListFields() if not tensor.HasField("raw_data") else ():
-        if field.name.endswith("_data"):
-            tensor.ClearField(field.name)
+    if not tensor.HasField("raw_data"):  # which listing the fields would copy
+        for field, _ in tensor.ListFields():
+            if field.name.endswith("_data"):
+                tensor.ClearField(field.name)
     tensor.ClearField("raw_data")
     tensor.ClearField("data_location")
 
 
 def take(
-    tensor: TensorProto, model_path: Path, *, leave: bool = False, raw: memoryview | None = None
+    tensor: TensorProto,
+    model_path: Path,
+    *,
+    leave: bool = False,
+    read: tuple[memoryview, Span] | None = None,
 ) -> Weight | None:
     """Move a large tensor's data out, leaving a placeholder. Any other is made self-contained."""
     external, size = tensor.data_location == TensorProto.EXTERNAL, _size(tensor)
+    raw, origin = read or (None, None)
     source: bytes | memoryview | Span
     if leave or size <= SMALL:
         if raw is not None:
@@ -199,24 +230,34 @@ def take(
             raise OnnxifiError(f"{problem}. Download or export the model again.")
     _clear_data(tensor)
     tensor.data_location = TensorProto.EXTERNAL
-    return Weight(ir.DataType(tensor.data_type), tuple(tensor.dims), source)
+    return Weight(ir.DataType(tensor.data_type), tuple(tensor.dims), source, origin)
+
+
+def is_worth_deferring(type_: onnx.TypeProto) -> bool:
+    """Whether the type is that of a large tensor of known size."""
+    known = is_static(type_) and type_.tensor_type.elem_type
+    return bool(known) and _size(_placeholder(type_)) > _WORTH_DEFERRING
 
 
 def deferred(
-    name: str, type_: onnx.TypeProto, compute: Callable[[], np.ndarray]
-) -> tuple[TensorProto, Weight] | None:
-    """A placeholder and its weight, if the type is that of a large tensor."""
-    if not is_static(type_) or not type_.tensor_type.elem_type:
-        return None
-    shape = tuple(dim.dim_value for dim in type_.tensor_type.shape.dim)
-    tensor = TensorProto(name=name, data_type=type_.tensor_type.elem_type, dims=shape)
-    if (size := _size(tensor)) <= _WORTH_DEFERRING:
-        return None
-    tensor.data_location = TensorProto.EXTERNAL
-    return tensor, Weight(ir.DataType(tensor.data_type), shape, Computed(compute, size))
+    type_: onnx.TypeProto, compute: Callable[[], np.ndarray]
+) -> tuple[TensorProto, Weight]:
+    """A placeholder of this type, and its weight."""
+    tensor = _placeholder(type_)
+    source = Computed(compute, _size(tensor))
+    return tensor, Weight(ir.DataType(tensor.data_type), tuple(tensor.dims), source)
+
+
+def _placeholder(type_: onnx.TypeProto) -> TensorProto:
+    return TensorProto(
+        data_type=type_.tensor_type.elem_type,
+        dims=[dim.dim_value for dim in type_.tensor_type.shape.dim],
+        data_location=TensorProto.EXTERNAL,
+    )
 
 
 def densify(sparse: onnx.SparseTensorProto) -> TensorProto:
+    """A sparse tensor with its zeros filled in."""
     values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
     dense = np.full(tuple(sparse.dims), "" if values.dtype == object else 0, values.dtype)
     if indices.ndim == 1:
@@ -243,12 +284,15 @@ def detach(
         outputs = {value.name for value in graph.output}
         nested = graph is not graphs[0]
         for position, tensor in enumerate(graph.initializer):
-            raw = data.get(position) if data and not nested else None
+            read = data.get(position) if data and not nested else None
             if tensor.name not in placeholders and (
-                weight := take(tensor, model_path, leave=nested and tensor.name in outputs, raw=raw)
+                weight := take(
+                    tensor, model_path, leave=nested and tensor.name in outputs, read=read
+                )
             ):
                 weights[tensor.name] = weight
-                hoisted += [tensor] * nested
+                if nested:
+                    hoisted.append(tensor)
         for node in graph.node:
             if node.op_type == "Constant" and node.output and node.output[0] not in outputs:
                 for item in node.attribute:

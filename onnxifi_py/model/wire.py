@@ -5,11 +5,15 @@ Parsing the whole file would copy every weight three times, which takes longer t
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import onnx
+
+from onnxifi_py.model.weights import Data, Span, stamp_of
 
 _LARGE = 1 << 14  # bytes; a shorter field is not looked into
 _PATH = (
@@ -20,15 +24,16 @@ _PATH = (
 _VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 
 
-def without_large_data(file: BinaryIO, size: int) -> tuple[bytes, dict[int, memoryview]]:
+def without_large_data(path: Path, file: BinaryIO) -> tuple[bytes, Data]:
     """The file less the raw data of its large initializers, and that data by their position.
 
     Raises ValueError if the file is not a protobuf message.
     """
-    taken: dict[int, memoryview] = {}
+    taken: dict[int, tuple[memoryview, Span]] = {}
+    status, real_path = os.fstat(file.fileno()), path.resolve()
     position = -1
 
-    def message(end: int, path: Sequence[int]) -> bytes:
+    def message(end: int, fields: Sequence[int]) -> bytes:
         nonlocal position
         parts: list[bytes] = []
         while file.tell() < end:
@@ -39,19 +44,20 @@ def without_large_data(file: BinaryIO, size: int) -> tuple[bytes, dict[int, memo
             length = _read_varint(file) if key & 7 == _DELIMITED else _FIXED_SIZES.get(key & 7, -1)
             if not 0 <= length <= end - file.tell():
                 raise ValueError("a field runs past its message")
-            on_path = key == path[0] << 3 | _DELIMITED
-            position += on_path and len(path) == 2
-            if not on_path or (length < _LARGE and len(path) < 3):
+            on_path = key == fields[0] << 3 | _DELIMITED
+            position += on_path and len(fields) == 2
+            if not on_path or (length < _LARGE and len(fields) < 3):
                 data = file.read(length)
-            elif len(path) > 1:
-                data = message(file.tell() + length, path[1:])
+            elif len(fields) > 1:
+                data = message(file.tell() + length, fields[1:])
             else:
-                taken[position] = np.fromfile(file, np.uint8, length).data.toreadonly()
+                origin = Span(real_path, stamp_of(status), file.tell(), length)
+                taken[position] = np.fromfile(file, np.uint8, length).data.toreadonly(), origin
                 continue
             parts += _varint(key), _varint(len(data)) if key & 7 == _DELIMITED else b"", data
         return b"".join(parts)
 
-    return message(size, _PATH), taken
+    return message(status.st_size, _PATH), taken
 
 
 def _read_varint(file: BinaryIO) -> int:

@@ -8,7 +8,7 @@ import hashlib
 import os
 import secrets
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -119,7 +119,7 @@ def replacing(
 
 
 def write_model(
-    skeleton: onnx.ModelProto, weights: Mapping[str, Weight], path: Path, protected: list[Path]
+    skeleton: onnx.ModelProto, weights: Mapping[str, Weight], path: Path, protected: Sequence[Path]
 ) -> Path | None:
     """Write one file, or two if the weights came from external data or do not fit in one.
 
@@ -152,7 +152,7 @@ def write_model(
 
 
 def _write_data(
-    model: onnx.ModelProto, weights: Mapping[str, Weight], path: Path, protected: list[Path]
+    model: onnx.ModelProto, weights: Mapping[str, Weight], path: Path, protected: Sequence[Path]
 ) -> Path:
     digest = hashlib.sha256()
     tensors = [tensor for tensor in model.graph.initializer if tensor.name in weights]

@@ -6,19 +6,18 @@ import math
 from collections.abc import Iterable
 
 from onnxifi_py.model.costs import Costs
+from onnxifi_py.model.dataflow import reads_of
 from onnxifi_py.model.index import Model, Node, in_order
-from onnxifi_py.model.subgraph import reads_of
-from onnxifi_py.partition.cutter import Group
 from onnxifi_py.partition.steering import Bounds
+from onnxifi_py.regions.grouping import Group
 
 
 def within_capacity(
     model: Model, atoms: Iterable[Group], bounds: Bounds
 ) -> tuple[list[Group], list[Node]]:
     """Fill one part after another from atoms in running order. Also the nodes that fit in none."""
-    most_nodes, most_bytes = (
-        math.inf if b is None else b for b in (bounds.max_nodes, bounds.max_weight_bytes)
-    )
+    most_nodes = bounds.get("max_nodes", math.inf)
+    most_bytes = bounds.get("max_weight_bytes", math.inf)
     parts: list[list[Node]] = []
     oversize: list[Node] = []
     held: set[str] | None = None  # the weights of the last part, while more may join it

@@ -2,83 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
-from typing import TypeVar
 
-import onnx_ir as ir
-
-from onnxifi_py.backend.contract import Backend
-from onnxifi_py.backend.patterns import find, parse_pattern, without_parts
-from onnxifi_py.errors import OnnxifiError, complain, gist
+from onnxifi_py.backend.handle import Handle
+from onnxifi_py.backend.patterns import find, parse_pattern
+from onnxifi_py.backend.refusal import Code, Refusal
+from onnxifi_py.errors import complain
 from onnxifi_py.model.costs import too_large_to_fold
-from onnxifi_py.model.index import Graph, Model, Node
+from onnxifi_py.model.dataflow import reads_of
+from onnxifi_py.model.index import Graph, Node
 from onnxifi_py.model.opset import Converter
-from onnxifi_py.model.subgraph import Fold, reads_of
-from onnxifi_py.partition.bisection import culprits
-from onnxifi_py.partition.cutter import Tie
-from onnxifi_py.partition.region import Region
+from onnxifi_py.model.types import UNKNOWN
+from onnxifi_py.model.view import View
 from onnxifi_py.partition.steering import Steering
+from onnxifi_py.regions.blame import blame
+from onnxifi_py.regions.grouping import Group, Grouper, Tie, pattern_ties
+from onnxifi_py.regions.region import Region
 
-Kind = tuple[str, str]  # an op, and a reason to refuse it
-T = TypeVar("T")
-DENIED = "denied"
-NOT_LISTED = "not among the backend's ops"
-
-
-def supported_ops(backend: Backend) -> set[str]:
-    try:
-        ops = backend.supported_ops()
-        if isinstance(ops, str):
-            raise TypeError("it returned one string, not a collection of them")
-        names = {op.removeprefix("ai.onnx::").removeprefix("::") for op in ops}
-    except Exception as error:
-        problem = f"supported_ops() of backend {backend.name!r} failed: {gist(error)}"
-        raise OnnxifiError(f"{problem}.") from error
-    return names & supported_ops(backend.overlay) if backend.overlay else names
-
-
-def patterns_of(backend: Backend) -> list[str]:
-    try:
-        given = backend.patterns()
-        texts = [given] if isinstance(given, str) else [*map(str, given)]
-    except Exception as error:
-        problem = f"patterns() of backend {backend.name!r} failed: {gist(error)}"
-        raise OnnxifiError(f"{problem}.") from error
-    if backend.overlay is None:
-        return texts
-    sides = (
-        (texts, set(backend.supported_ops())),
-        (patterns_of(backend.overlay), supported_ops(backend.overlay)),
-    )
-    found = {}
-    for (own, _), (others, ops) in (sides, sides[::-1]):
-        forms = {parse_pattern(text).form() for text in others}
-        for text, pattern in zip(own, map(parse_pattern, own), strict=True):
-            if pattern.form() in forms or ops.issuperset(pattern.ops):
-                found[pattern.form()] = text
-    return list(found.values())
-
-
-def matches_in(region: Region, backend: Backend) -> list[list[Node]]:
-    patterns = patterns_of(backend)
-    return find(patterns, supported_ops(backend), region.source, region.members) if patterns else []
-
-
-def pattern_ties(
-    matches: Iterable[list[Node]], listed: Collection[str], free: Collection[Node]
-) -> list[Tie]:
-    """A match that is not all free loses only the nodes that depend on it."""
-    reason = "part of a pattern that is not taken whole"
-    return [
-        Tie(match, reason)
-        if all(node in free for node in match)
-        else Tie([node for node in match if node.op not in listed], reason, open=True)
-        for match in matches
-    ]
+Kind = tuple[str, Refusal]  # an op, and a reason to refuse it
+_DENIED = Refusal("denied", Code.DENIED)
+_NOT_LISTED = Refusal("not among the backend's ops", Code.NOT_LISTED)
+_UNFOLDABLE = Refusal("it reads a constant that is too large to compute ahead", Code.LIMIT)
+_BODY = Refusal("its body holds nodes that the backend does not take", Code.BODY)
 
 
 def is_denied(op: str, deny: Collection[str]) -> bool:
+    """Whether the op is among these, with or without its domain."""
     return op in deny or op.rpartition(":")[2] in deny
 
 
@@ -86,28 +37,21 @@ class Claims:
     """One backend's answers about one model. No question is asked twice."""
 
     def __init__(
-        self,
-        backend: Backend,
-        model: Model,
-        view: Callable[[], dict[str, ir.Node]],
-        steering: Steering,
-        strict: bool,
+        self, backend: Handle, device: int, view: View, steering: Steering, strict: bool
     ) -> None:
-        self.backend = backend
-        self.model = model
-        self.ops = supported_ops(backend)
-        self._patterns = patterns_of(backend)
+        self.backend, self.device = backend, device
+        self.model = model = view.model
+        self.ops = backend.supported_ops()
+        self.region_refusals: dict[str, Refusal] = {}  # what it said when shown whole regions
+        self._accepted: set[frozenset[tuple[str, str]]] = set()  # regions, by names and ops
+        self._refuses_ordinary_values = False
+        self._patterns = backend.patterns()
         self._only_in = {op: text for text in self._patterns for op in parse_pattern(text).ops}
-        self._view = view
-        self._judges = [
-            b for b in (backend.overlay, backend) if b and b.overrides("why_unsupported")
-        ]
-        self._steering = steering
-        self._strict = strict
-        self._answers: dict[Node, str | None] = {}
-        self._verdicts: dict[Node, str | None] = {}
-        self._reviewed: set[frozenset[Node]] = set()
-        self._broken = False
+        self._view, self._steering, self._strict = view, steering, strict
+        self._node_answers: dict[str, Refusal | None] = {}
+        self._value_answers: dict[str, Refusal | None] = {}
+        self._verdicts: dict[Node, Refusal | None] = {}
+        self._has_failed = False
         self._unfoldable = too_large_to_fold(model)
         own = model.opsets[""]
         lowest, highest = backend.opset or (own, own)
@@ -125,131 +69,146 @@ class Claims:
         found = find(self._patterns, self.ops, self.model, nodes, allowed)
         return {node: match for match in found for node in match}
 
-    def ties(self, graph: Graph, free: Collection[Node]) -> list[Tie]:
+    def ties(
+        self, graph: Graph, grouper: Grouper, free: Collection[Node], ignored: Collection[Kind]
+    ) -> list[Tie]:
+        """All that must stay together: units, patterns, and the nodes around some values."""
         matches = (m for node, m in self.matches.items() if node is m[0] and node.graph is graph)
-        return pattern_ties(matches, self.ops, free)
+        values = grouper.values if self._refuses_ordinary_values else grouper.unusual_values
+        return [
+            *grouper.unit_ties(lambda node: self.why_not(node, ignored)),
+            *grouper.value_ties(self._ask_about_values(values)),
+            *pattern_ties(matches, self.ops, free),
+        ]
 
     def is_steered(self, node: Node) -> bool:
         """Whether the user keeps the node from this backend."""
         steering = self._steering
         return bool(is_denied(node.op, steering.deny) or steering.why_not(node.name, self.backend))
 
-    def refusals(self, nodes: Iterable[Node], waived: Collection[Kind]) -> dict[Node, str]:
-        verdicts, ops = self._verdicts, {op for op, _ in waived}
+    def refusals(self, nodes: Iterable[Node], ignored: Collection[Kind]) -> dict[Node, Refusal]:
+        """`why_not`, for each of the nodes that has a reason."""
+        verdicts, ops = self._verdicts, {op for op, _ in ignored}
         verdicts |= {node: self.why_not(node) for node in nodes if node not in verdicts}
         refused = {node: reason for node in nodes if (reason := verdicts[node])}
-        for node in [node for node in refused if node.op in ops or node.bodies] if ops else ():
-            if reason := self.why_not(node, waived):
+        for node in [node for node in refused if node.op in ops or (ops and node.bodies)]:
+            if reason := self.why_not(node, ignored):
                 refused[node] = reason
             else:
                 del refused[node]
         return refused
 
-    def why_not(self, node: Node, waived: Collection[Kind] = ()) -> str | None:
-        """The reason not to take the node with all that is in it, unless its kind is waived."""
+    def why_not(self, node: Node, ignored: Collection[Kind] = ()) -> Refusal | None:
+        """The first reason not to take the node with all that is in it, other than those ignored."""
         if node.op == "Constant":
             return None
         if reason := self._steering.why_not(node.name, self.backend):
             return reason
         for reason in self._objections(node):
-            if reason and (node.op, reason) not in waived:
+            if reason and (node.op, reason) not in ignored:
                 return reason
         for body in node.bodies.values():
-            for inner in body.nodes:
-                if self.why_not(inner, waived):
-                    return "its body holds nodes that the backend does not take"
+            if any(self.why_not(inner, ignored) for inner in body.nodes):
+                return _BODY
         return None
 
-    def _objections(self, node: Node, *, listed: bool = False) -> Iterator[str | None]:
+    def _objections(self, node: Node, *, listed: bool = False) -> Iterator[Refusal | None]:
         if self._steering.deny and is_denied(node.op, self._steering.deny):
-            yield DENIED
+            yield _DENIED
         if not (listed or node.op in self.ops or node in self.matches):
-            yield (
-                f"taken only in {self._only_in[node.op]}"
-                if node.op in self._only_in
-                else NOT_LISTED
-            )
+            pattern = self._only_in.get(node.op)
+            yield Refusal(f"taken only in {pattern}", Code.NOT_LISTED) if pattern else _NOT_LISTED
         if not self._unfoldable.isdisjoint(node.reads):
-            yield "it reads a constant that is too large to compute ahead"
-        yield self._ask(node)
+            yield _UNFOLDABLE
+        yield self.region_refusals.get(node.name) or self._ask_about_node(node)
         if self._converter and self._converter.changes(node):
             ops = self._converter.ops_for(node) if self._steering.converts_opset else None
             if ops is None or not self.ops.issuperset(ops - {"Constant", node.op}):
-                yield f"it has no equal at opset {self._opset}"
+                yield Refusal(f"it has no equal at opset {self._opset}", Code.OPSET)
 
-    def _ask(self, node: Node) -> str | None:
-        if self._judges and node not in self._answers:
-            seen = self._view()[node.name]
-            reasons = (self._safely(judge.why_unsupported, seen) for judge in self._judges)
-            self._answers[node] = _in_words(next(filter(None, reasons), None))
-        return self._answers.get(node)
+    @cached_property
+    def _batches(self) -> dict[str, list[str]]:
+        """The nodes that it has yet to be asked about, by op."""
+        batches = defaultdict(list)
+        for node in self.model.nodes.values():
+            if not self._steering.why_not(node.name, self.backend):
+                batches[node.op].append(node.name)
+        return batches
 
-    def why_not_at_cut(self, value: ir.Value) -> str | None:
-        try:
-            return self.backend.why_not_at_cut(value)
-        except Exception as error:
-            return f"a value about which the backend {self._failure(error)},"
+    def _ask_about_node(self, node: Node) -> Refusal | None:
+        if "why_unsupported" not in self.backend.answers:
+            return None
+        if node.name not in self._node_answers:
+            names = self._batches.pop(node.op, [node.name])
+            self._node_answers |= dict.fromkeys(names)
+            self._node_answers |= self.backend.ask_about_nodes(self._view, names)
+        return self._noted(self._node_answers[node.name])
 
-    def _safely(self, hook: Callable[..., T], argument: object) -> T | str:
-        try:
-            return hook(argument)
-        except Exception as error:
-            return self._failure(error)
+    def _ask_about_values(self, names: Collection[str]) -> dict[str, Refusal]:
+        answers, types = self._value_answers, self.model.types
+        if new := {name: types.get(name, UNKNOWN) for name in names if name not in answers}:
+            answers |= dict.fromkeys(new) | self.backend.ask_about_values(new)
+        return {name: refusal for name in names if (refusal := self._noted(answers[name]))}
 
-    def _failure(self, error: Exception) -> str:
-        failure = f"failed when asked: {gist(error)}"
-        if not self._broken:
-            problem = f"Backend {self.backend.name!r} {failure}"
+    def _noted(self, refusal: Refusal | None) -> Refusal | None:
+        """The answer, after a complaint if it is the backend's first failure."""
+        if refusal and refusal.code is Code.FAILED and not self._has_failed:
+            problem = f"Backend {self.backend.name!r} {refusal}"
             complain(problem, "such nodes run on the fallback", strict=self._strict)
-        self._broken = True
-        return failure
+            self._has_failed = True
+        return refusal
 
-    def region(self, members: Sequence[Node]) -> Region:
+    def region(self, members: Group) -> Region:
         """A region of these nodes, with the weight-only nodes that can come along."""
         chain = self.model.weight_chain(reads_of(members))
-        copies = {node for node in chain if self.why_not(node) is None}
-        backend = self.backend
-        return Region(
-            backend.name, backend.options, self.model, members, copies, backend, self._opset
-        )
+        copies = frozenset(node.name for node in chain if self.why_not(node) is None)
+        region = Region(self.backend.name, self.backend.options, self.device, self._opset, copies)
+        return region.with_members(self.model, members)
 
-    def review(self, region: Region, fold: Fold) -> bool:
+    def accepts_ports(self, regions: Iterable[Region]) -> bool:
+        """Ask about the values that really cross. If it refuses one, ask about all from now on.
+
+        Few backends refuse a numeric tensor, and this spares the others a question for each value.
+        """
+        if self._refuses_ordinary_values or "why_not_at_cut" not in self.backend.answers:
+            return True
+        ports = {name: None for region in regions for name in (*region.inputs, *region.outputs)}
+        self._refuses_ordinary_values = bool(self._ask_about_values(ports))
+        return not self._refuses_ordinary_values
+
+    def accepts(self, region: Region) -> bool:
         """Show the backend a whole region. If it objects, decline the nodes at fault from now on."""
-        key = frozenset(region.members)
-        if not self.backend.overrides("why_not_region") or key in self._reviewed:
+        if "why_not_region" not in self.backend.answers:
             return True
+        model, members = self.model, self.model.named(region.members)
+        key = frozenset((node.name, node.op) for node in members)
 
-        def ask(nodes: Sequence[Node]) -> str | Mapping[str, str] | None:
-            subgraph = region.with_members(nodes).subgraph(fold)
-            if self.backend.shapes == "fixed":
-                subgraph = subgraph.fixed()
-            answer = self._safely(self.backend.why_not_region, subgraph)
-            return {k: v for k, v in answer.items() if v} if isinstance(answer, Mapping) else answer
+        def ask(part: Region) -> dict[str, Refusal]:
+            return self.backend.ask_about_region(part.subgraph(model))
 
-        def fails(nodes: Sequence[Node]) -> str | None:
-            whole = without_parts(nodes, (self.matches.get(node, ()) for node in nodes))
-            return _in_words(ask(whole)) if whole else None
+        def fails(nodes: Group) -> Refusal | None:
+            return self._noted(next(iter(ask(region.with_members(model, nodes)).values()), None))
 
-        answer = ask(region.members)
-        if not answer:
-            self._reviewed.add(key)
+        if key in self._accepted or not (answer := ask(region)):
+            self._accepted.add(key)
             return True
-        named = answer if isinstance(answer, Mapping) else {}
-        inside = (inner for node in (*key, *region.copies) for inner in node.walk())
-        self._answers |= (
-            {
-                node: str(named[node.name])
-                for node in inside
-                if node.name in named and node.op != "Constant"
-            }
-            or culprits(region.members, fails)
-            or dict.fromkeys(key, _in_words(answer))
+        self._noted(reason := next(iter(answer.values())))
+        inside = (
+            inner for node in (*members, *model.named(region.copies)) for inner in node.walk()
         )
-        self._verdicts.clear()
-        vars(self).pop("matches", None)
+        named = {n: answer[n.name] for n in inside if n.name in answer and n.op != "Constant"}
+        at_fault = named or blame(model, members, self.backend, fails, reason)
+        self._decline({node.name: why for node, why in at_fault.items()})
         return False
 
+    def learn_from(self, other: Claims, holds: Callable[[str], bool]) -> None:
+        """Take over what it said of regions of another form of the model, where that still `holds`."""
+        self._accepted |= other._accepted
+        self._refuses_ordinary_values |= other._refuses_ordinary_values
+        self._decline({name: why for name, why in other.region_refusals.items() if holds(name)})
 
-def _in_words(answer: str | Mapping[str, str] | None) -> str | None:
-    first = next(iter(answer.values()), None) if isinstance(answer, Mapping) else answer
-    return (first if isinstance(first, str) else "the backend declines it") if first else None
+    def _decline(self, refusals: dict[str, Refusal]) -> None:
+        if refusals:
+            self.region_refusals |= refusals
+            self._verdicts.clear()
+            vars(self).pop("matches", None)

@@ -7,19 +7,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
+from onnxifi_py.backend.refusal import Code
 from onnxifi_py.model.costs import Costs
-from onnxifi_py.model.index import Node
-from onnxifi_py.model.subgraph import outputs_of, reads_of
+from onnxifi_py.model.dataflow import outputs_of, reads_of
+from onnxifi_py.model.index import Model, Node
 from onnxifi_py.partition.claims import Kind
-from onnxifi_py.partition.placement import Plan
+from onnxifi_py.partition.planner import Placement
 from onnxifi_py.partition.rewriting import Rewriter
 
 _TRIES = 3  # sets of ops that a step of the plan may try in vain
+_FOLLOWERS = (Code.TIED, Code.TOO_LARGE)  # no op would take these nodes by itself
 _MOST_REASONS = 8  # of one op that are weighed apart, since each costs a cut of the whole model
 
 
 @dataclass(frozen=True)
 class Blocker:
+    """An op and a reason to refuse it, with what taking those nodes would change."""
+
     op: str
     reason: str
     nodes: int
@@ -36,15 +40,16 @@ class Fix:
     regions: int
 
 
-def offloaded_flops(plan: Plan, costs: Costs) -> int:
-    return sum(costs.flops_within(node) for _, group in plan.groups for node in group)
+def offloaded_flops(placement: Placement, costs: Costs) -> int:
+    """The work in all its groups."""
+    return sum(costs.flops_within(node) for group in placement.groups for node in group)
 
 
-def crossing_bytes(plan: Plan, size: Callable[[str], int]) -> int:
+def crossing_bytes(model: Model, placement: Placement, size: Callable[[str], int]) -> int:
     """The size of the values that one node gives to another across a region's edge, each once."""
     crossing: set[str] = set()
-    for claims, group in plan.groups:
-        model, readers, inside = claims.model, group[0].graph.readers, set(group)
+    for group in placement.groups:
+        readers, inside = group[0].graph.readers, set(group)
         crossing.update(
             n for n in reads_of(group) if n in model.producer and n not in model.constants
         )
@@ -52,10 +57,10 @@ def crossing_bytes(plan: Plan, size: Callable[[str], int]) -> int:
     return sum(map(size, crossing))
 
 
-def _grouped(plan: Plan) -> dict[Kind, frozenset[Kind]]:
+def _grouped(placement: Placement) -> dict[Kind, frozenset[Kind]]:
     """For each kind, those that are weighed with it: all of its op's, if there are many."""
     by_op: dict[str, set[Kind]] = {}
-    for node, reasons in plan.reasons.items():
+    for node, reasons in placement.refusals.items():
         by_op.setdefault(node.op, set()).add((node.op, reasons[0]))
     return {
         kind: kinds if len(kinds) > _MOST_REASONS else frozenset([kind])
@@ -69,22 +74,22 @@ def _union(groups: frozenset[frozenset[Kind]]) -> frozenset[Kind]:
 
 
 def blockers(rewriter: Rewriter) -> list[Blocker]:
-    """Each op and reason, by the regions saved and then the FLOPs gained if it were no bar."""
-    costs, plan = rewriter.placer.costs, rewriter.outcome(frozenset())
+    """Each op and reason, by the regions saved and then the FLOPs gained if the backend took it."""
+    model, placement = rewriter.planner.model, rewriter.outcome(frozenset())
+    costs = Costs.of(model)
     size = cache(costs.bytes)
-    flops, crossing = offloaded_flops(plan, costs), crossing_bytes(plan, size)
+    flops, crossing = offloaded_flops(placement, costs), crossing_bytes(model, placement, size)
     found = []
-    groups = _grouped(plan)
-    counts = Counter(groups[node.op, reasons[0]] for node, reasons in plan.reasons.items())
+    groups = _grouped(placement)
+    counts = Counter(groups[node.op, reasons[0]] for node, reasons in placement.refusals.items())
     for kinds, count in counts.items():
-        op, reason = min(kinds)
-        if len(kinds) > 1:
-            reason = f"{len(kinds)} reasons, such as: {reason}"
+        op, refusal = min(kinds)
+        reason = f"{len(kinds)} reasons, such as: {refusal}" if len(kinds) > 1 else str(refusal)
         other = rewriter.outcome(kinds)
         gains = (
-            len(plan.groups) - len(other.groups),
+            len(placement.groups) - len(other.groups),
             offloaded_flops(other, costs) - flops,
-            crossing - crossing_bytes(other, size),
+            crossing - crossing_bytes(model, other, size),
         )
         found.append(Blocker(op, reason, count, *gains))
     return sorted(found, key=lambda b: (-b.regions_saved, -b.flops_gained, b.op, b.reason))
@@ -92,37 +97,37 @@ def blockers(rewriter: Rewriter) -> list[Blocker]:
 
 def fixes(rewriter: Rewriter) -> list[Fix]:
     """Steps towards one region, each adding the fewest ops that close a gap between two regions."""
-    waived: dict[Kind, None] = {}
+    ignored: dict[Kind, None] = {}
     steps: list[Fix] = []
-    plan = rewriter.outcome(frozenset())
+    placement = rewriter.outcome(frozenset())
     while True:
-        # A node that is only held back by its ties follows the others by itself.
-        groups, gaps = _grouped(plan), Counter[frozenset[Kind]]()
-        for gap in Gaps(plan).all():
-            blocking = {groups[n.op, plan.reasons[n][0]] for n in gap if n.name not in plan.held}
+        groups, gaps = _grouped(placement), Counter[frozenset[Kind]]()
+        for gap in Gaps(placement).all():
+            kinds_in_gap = ((node.op, placement.refusals[node][0]) for node in gap)
+            blocking = {groups[kind] for kind in kinds_in_gap if kind[1].code not in _FOLLOWERS}
             gaps[_union(frozenset(blocking))] += 1
         del gaps[frozenset()]
         for kinds in sorted(
             gaps, key=lambda kinds: (len({groups[k] for k in kinds}), -gaps[kinds], sorted(kinds))
         )[:_TRIES]:
-            other = rewriter.outcome(kinds.union(waived))
-            if len(other.groups) < len(plan.groups):
+            other = rewriter.outcome(kinds.union(ignored))
+            if len(other.groups) < len(placement.groups):
                 break
         else:
             return steps
-        plan = other
-        waived |= dict.fromkeys(sorted(kinds))
-        steps.append(Fix(list(dict.fromkeys(op for op, _ in waived)), len(plan.groups)))
+        placement = other
+        ignored |= dict.fromkeys(sorted(kinds))
+        steps.append(Fix(list(dict.fromkeys(op for op, _ in ignored)), len(placement.groups)))
 
 
 class Gaps:
     """For each node left behind, the latest region that leads to it and the first that it leads to."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, placement: Placement) -> None:
         self.region = {
-            node: number for number, (_, group) in enumerate(plan.groups) for node in group
+            node: number for number, group in enumerate(placement.groups) for node in group
         }
-        left = sorted(plan.reasons, key=lambda node: node.index)
+        left = sorted(placement.refusals, key=lambda node: node.index)
         giver = {name: node for node in (*self.region, *left) for name in node.writes}
         self._back: dict[Node, tuple[int, Node]] = {}
         self._on: dict[Node, tuple[int, Node]] = {}
@@ -143,6 +148,7 @@ class Gaps:
                 yield self.region[node] if node in self.region else known[node][0], node
 
     def between(self, node: Node) -> tuple[int, int] | None:
+        """The numbers of the regions before and after the node, if it has both."""
         both = node in self._back and node in self._on
         return (self._back[node][0], self._on[node][0]) if both else None
 

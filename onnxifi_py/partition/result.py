@@ -1,50 +1,49 @@
-"""A partitioned model."""
+"""What `transform` returns."""
 
 from __future__ import annotations
 
-import os
-import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-import onnx
-
-from onnxifi_py.collector import paused_collector
+from onnxifi_py.backend.refusal import Code, Refusal
 from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.gc_pause import gc_paused
 from onnxifi_py.model.costs import Costs
 from onnxifi_py.model.index import Node, in_order
-from onnxifi_py.model.read import TOLERANCE
-from onnxifi_py.model.types import dims, is_static, nominal
-from onnxifi_py.model.weights import attach
-from onnxifi_py.model.write import write_model
+from onnxifi_py.model.types import UNKNOWN, dims, is_static, nominal
+from onnxifi_py.model.units import is_copy
+from onnxifi_py.names import required
 from onnxifi_py.partition import explain
-from onnxifi_py.partition.offload import wrap
-from onnxifi_py.partition.placement import Placer
-from onnxifi_py.partition.region import Region
-from onnxifi_py.partition.rewriting import Applied, Rewriter
-from onnxifi_py.partition.steering import required
-from onnxifi_py.partition.units import is_copy
+from onnxifi_py.partition.pipeline import search
+from onnxifi_py.partition.planner import Job, Placement
+from onnxifi_py.partition.rewriting import Applied, Rewriter, applied
 from onnxifi_py.progress import announce
-from onnxifi_py.rewrite.rule import Rewrite
+from onnxifi_py.regions.engines import Engines
+from onnxifi_py.regions.partitioned import PartitionedModel
+from onnxifi_py.regions.region import Region
 from onnxifi_py.rewrite.shapes import with_shapes
 from onnxifi_py.wording import count
 
 
 @dataclass(frozen=True)
 class Placed:
+    """Where one node runs."""
+
     node: str
     op: str
     reason: str | None  # why it was left behind
     backend: str  # the engine that runs it
     region: int | None = None
+    code: str | None = None  # of the first backend's refusal
 
 
 @dataclass(frozen=True)
 class Why:
+    """What `--why` says of one node."""
+
     placed: Placed
     path: list[Placed]  # from one region, through nodes left behind, to another
 
@@ -89,124 +88,121 @@ class Trial:
     chosen: bool
 
 
-class Partition:
-    """What `transform` returns. Whatever costs time is worked out when it is first asked for."""
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Partition(PartitionedModel):
+    """A partitioned model with its explanation. What costs time is worked out when asked for."""
 
-    def __init__(self, placer: Placer, rewrites: Sequence[Rewrite] = ()) -> None:
-        plan = placer.draft()
-        self._rewriter = Rewriter(placer, plan, rewrites)
-        self.rewrites: list[Applied] = []
-        if chosen := self._rewriter.worthwhile():
-            placer, self.rewrites = self._rewriter.apply(chosen)
-            plan = placer.draft()
-        self.regions, self.plan = placer.settle(plan)
-        self.trials: list[Trial] = []
-        self.tolerance: float | None = None  # that it was tuned for
-        self.placer = placer
-        self.source = placer.model
-        self.backends = placer.backends
-        self.strict = placer.strict
-        for version in sorted({region.opset for region in self.regions if region.opset}):
-            nodes = [
-                name for region in self.regions if region.opset == version for name in region.nodes
-            ]
-            self.rewrites.append(
-                Applied("opset", f"opset {self.source.opsets['']} to {version}", nodes)
-            )
+    job: Job
+    refusals: Mapping[str, Sequence[Refusal]]  # for each node left behind, each backend's
+    rewrites: list[Applied]
+    trials: list[Trial] = field(default_factory=list)  # if `tune` made it
+    answers: Rewriter | None = None  # spares the explanation from asking the backends again
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"answers": None}
 
     @cached_property
-    def model(self) -> onnx.ModelProto:
-        """The model with one offload node for each region, and all its weights inside."""
-        return attach(self._skeleton(), self.source.weights)
+    def _rewriter(self) -> Rewriter:
+        return self.answers or search(self.job).rewriter
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model, atomically. Its own input files are never overwritten."""
-        announce("Saving")
-        write_model(self._skeleton(), self.source.weights, Path(path), self.source.files)
-
-    @paused_collector()
-    def _skeleton(self) -> onnx.ModelProto:
-        skeleton = wrap(self.source, self.regions, self.placer.cutter)
-        if self.tolerance is not None:
-            skeleton.metadata_props.add(key=TOLERANCE, value=repr(float(self.tolerance)))
-        return skeleton
+    @cached_property
+    def _placement(self) -> Placement:
+        nodes = self.source.nodes
+        return Placement(
+            [self.source.named(region.members) for region in self.regions],
+            refusals={nodes[name]: list(reasons) for name, reasons in self.refusals.items()},
+        )
 
     @cached_property
     def _numbers(self) -> dict[Node, int]:
-        regions = enumerate(self.regions)
-        return {
-            n: number for number, region in regions for top in region.members for n in top.walk()
-        }
+        groups = enumerate(self._placement.groups)
+        return {node: number for number, group in groups for top in group for node in top.walk()}
+
+    @cached_property
+    def _engines(self) -> Engines:
+        return Engines()
 
     def _placed(self, node: Node) -> Placed:
         if (number := self._numbers.get(node)) is not None:
             return Placed(node.name, node.op, None, self.regions[number].backend, number)
         if node.constant:
-            return Placed(node.name, node.op, "it reads only weights, so it is computed once", "")
-        reasons = self.plan.reasons[node]
-        if len(set(reasons)) > 1:
-            reasons = [f"{b.name}: {r}" for b, r in zip(self.backends, reasons, strict=True)]
-        return Placed(
-            node.name, node.op, "; ".join(dict.fromkeys(reasons)), self.placer.engines.home_of(node)
-        )
+            reason = "it reads only weights, so it is computed once"
+            return Placed(node.name, node.op, reason, "", code=Code.CONSTANT.value)
+        refusals = self.refusals[node.name]
+        reason = str(refusals[0])
+        if len(set(refusals)) > 1:
+            each = (f"{b.name}: {r}" for b, r in zip(self.backends, refusals, strict=True))
+            reason = "; ".join(dict.fromkeys(each))
+        home = self._engines.home_of(self.source, node)
+        return Placed(node.name, node.op, reason, home, code=refusals[0].code.value)
 
     @cached_property
     def fallback(self) -> list[Placed]:
         """Each node that no backend takes, with the reason."""
-        return [self._placed(node) for node in in_order(self.plan.reasons) if not is_copy(node)]
+        left = in_order(self._placement.refusals)
+        return [self._placed(node) for node in left if not is_copy(node)]
 
     def why(self, pattern: str) -> list[Why]:
         """For each node that matches: where it runs, why, and a path that keeps two regions apart."""
-        gaps = explain.Gaps(self.plan)
-        nodes = (self.source.nodes[name] for name in required(pattern, self.source.nodes, "node"))
+        gaps = explain.Gaps(self._placement)
+        nodes = self.source.named(required(pattern, self.source.nodes, "node"))
         return [Why(self._placed(node), [*map(self._placed, gaps.path(node))]) for node in nodes]
 
     @property
     def costs(self) -> Costs:
-        return self.placer.costs
+        """Estimates of work and bytes in its model."""
+        return Costs.of(self.source)
 
     def flops(self, region: Region) -> int:
-        return sum(map(self.costs.flops_within, region.members))
+        """The estimated work in one of its regions."""
+        return sum(map(self.costs.flops_within, self.source.named(region.members)))
 
     @cached_property
     def totals(self) -> Totals:
+        """How much is offloaded, and how much crosses the cuts."""
         offloaded = sum(len(region.nodes) for region in self.regions)
         return Totals(
             offloaded + len(self.fallback),
             offloaded,
             sum(map(self.costs.flops_within, self.source.graph.nodes)),
-            explain.offloaded_flops(self.plan, self.costs),
-            explain.crossing_bytes(self.plan, self.costs.bytes),
+            explain.offloaded_flops(self._placement, self.costs),
+            explain.crossing_bytes(self.source, self._placement, self.costs.bytes),
         )
 
     @cached_property
     def blockers(self) -> list[explain.Blocker]:
+        """What taking each kind of refused node would gain, the best first."""
         announce("Ranking the blockers")
         return explain.blockers(self._rewriter)
 
     @cached_property
     def fixes(self) -> list[explain.Fix]:
+        """Steps towards one region."""
         return explain.fixes(self._rewriter)
 
     @cached_property
     def shape_hint(self) -> ShapeHint | None:
         """Set if a backend blames shapes, and fixing the inputs' shapes would indeed help."""
-        placer = self._rewriter.placer
-        types = {name: placer.model.types[name] for name in placer.model.required_inputs}
+        model = self.job.model
+        types = {name: model.types[name] for name in model.required_inputs}
         shapes = {n: nominal(s) for n, t in types.items() if (s := dims(t)) and not is_static(t)}
-        reasons = {reason for reasons in self.plan.reasons.values() for reason in reasons}
-        if not shapes or not any(re.search("dynamic|static|shape", reason) for reason in reasons):
+        if not shapes or not any(map(self._may_need_fixed_shapes, self.refusals)):
             return None
         try:
-            other = Partition(
-                placer.similar(with_shapes(placer.model, shapes)), self._rewriter.rewrites
-            )
+            other = partition(replace(self.job, model=with_shapes(model, shapes)))
         except OnnxifiError:  # the nominal sizes do not suit this model
             return None
         helps = other.totals.share > self.totals.share + 0.01 or 0 < len(other.regions) < len(
             self.regions
         )
         return ShapeHint(shapes, len(other.regions), other.totals.share) if helps else None
+
+    def _may_need_fixed_shapes(self, name: str) -> bool:
+        codes, node = {refusal.code for refusal in self.refusals[name]}, self.source.nodes[name]
+        types = (self.source.types.get(value, UNKNOWN) for value in (*node.reads, *node.writes))
+        return Code.OPEN_SHAPE in codes or (
+            Code.DECLINED in codes and not all(map(is_static, types))
+        )
 
     def violations(
         self, max_regions: int | None = None, require_offload: float | None = None
@@ -230,7 +226,7 @@ class Partition:
             )
         return found
 
-    @paused_collector()
+    @gc_paused()
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         regions = [
@@ -245,7 +241,7 @@ class Partition:
             }
             for region in self.regions
         ]
-        fields = ("node", "op", "reason", "backend")
+        fields = ("node", "op", "reason", "code", "backend")
         return {
             "totals": asdict(self.totals),
             "regions": regions,
@@ -260,10 +256,31 @@ class Partition:
 
     def __repr__(self) -> str:
         offloaded = sum(len(region.nodes) for region in self.regions)
-        left = Counter(node.op for node in self.plan.reasons if not is_copy(node))
-        ops = [f"{number} {op}" for op, number in left.most_common(4)] + ["..."] * (len(left) > 4)
+        left = Counter(node.op for node in self._placement.refusals if not is_copy(node))
+        ops = [f"{number} {op}" for op, number in left.most_common(4)]
+        if len(left) > len(ops):
+            ops.append("...")
         return (
             f"Partition for {', '.join(backend.name for backend in self.backends)}: "
             f"{count(len(self.regions), 'region')}, {offloaded} of {offloaded + left.total()} nodes offloaded"
             + (f"; left behind: {', '.join(ops)}" if ops else "")
         )
+
+
+def partition(job: Job) -> Partition:
+    """Run the pipeline, and freeze what it found."""
+    regions, planner, chosen, rewriter = search(job)
+    rewrites, own = applied(chosen), planner.model.opsets[""]
+    for version in sorted({region.opset for region in regions if region.opset}):
+        nodes = [name for region in regions if region.opset == version for name in region.nodes]
+        rewrites.append(Applied("opset", f"opset {own} to {version}", nodes))
+    return Partition(
+        planner.model,
+        regions,
+        job.backends,
+        strict=job.strict,
+        job=job,
+        refusals={node.name: reasons for node, reasons in planner.draft.refusals.items()},
+        rewrites=rewrites,
+        answers=rewriter,
+    )

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from copy import copy
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import onnx
 
+from onnxifi_py.backend.refusal import Code, Refusal
+from onnxifi_py.model.dataflow import reach
 from onnxifi_py.model.edit import edited, fresh_names
-from onnxifi_py.model.index import Model, Node
-from onnxifi_py.model.inference import infer, refine
+from onnxifi_py.model.index import Model, Node, in_order
+from onnxifi_py.model.inference import inferred
 from onnxifi_py.model.protos import Names
-from onnxifi_py.model.subgraph import Subgraph
-from onnxifi_py.partition.claims import DENIED, Kind
-from onnxifi_py.partition.placement import Placer, Plan
-from onnxifi_py.partition.steering import Bounds
-from onnxifi_py.rewrite.rule import Rewrite
+from onnxifi_py.partition.claims import Kind
+from onnxifi_py.partition.planner import Placement, Planner
+from onnxifi_py.regions.engines import subgraph_of
 
 _DEPTH = 3  # of rewrites within rewrites
 _MOST_WAYS = 32
@@ -26,6 +25,8 @@ _MOST_WAYS = 32
 
 @dataclass(frozen=True)
 class Option:
+    """One way to replace a node."""
+
     rewrite: str
     nodes: list[onnx.NodeProto]
     needs: frozenset[Kind]  # what the backend still lacks to run them
@@ -33,135 +34,169 @@ class Option:
 
 @dataclass(frozen=True)
 class Applied:
+    """The nodes of one op that one rewrite replaced."""
+
     rewrite: str
     op: str
     nodes: list[str]
 
 
-class Rewriter:
-    """Rewrites are for the first backend. A node that the user keeps from it is left alone."""
+Choice = Mapping[Node, Option]
+RefusedParts = Mapping[Node, Mapping[str, Refusal]]  # for a node, the ops refused in its stead
 
-    def __init__(self, placer: Placer, plan: Plan, rewrites: Sequence[Rewrite]) -> None:
-        self.placer = placer
-        self.rewrites = rewrites
-        self._outcomes: dict[frozenset[Kind], Plan] = {}
-        first, ops = placer.claims[0], {op for rewrite in rewrites for op in rewrite.ops}
-        later = (n for claims, group in plan.groups if claims is not first for n in group)
+
+class Rewriter:
+    """Rewrites are for the first backend. A node that the user keeps from it is left alone.
+
+    They always start from the planner's own model, so that a later answer can undo one.
+    """
+
+    def __init__(self, planner: Planner) -> None:
+        self.planner = planner
+        self._rewrites = planner.job.rewrites
+        self._ops = {op for rewrite in self._rewrites for op in rewrite.ops}
+        self._refused_parts: dict[Node, dict[str, Refusal]] = {}
+        self._outcomes: dict[frozenset[Kind], Placement] = {}
+        self._twin: Rewriter | None = None  # with refined types
+
+    def choose(self) -> Choice:
+        """The rewrites that save a region of the draft."""
+        return self._best_within_bounds(self.planner.draft, ())[1] if self._options else {}
+
+    def apply(self, chosen: Choice) -> Planner:
+        """A planner for the rewritten model."""
+        job = self.planner.job
+        if not chosen:
+            return self.planner
+        model = edited(job.model, {node: option.nodes for node, option in chosen.items()})
+        origins = {new.name: node.name for node, option in chosen.items() for new in option.nodes}
+        planner = Planner(replace(job, model=model, steering=job.steering.inherited(origins)))
+        planner.learn_from(self.planner, lambda name: name not in origins)
+        return planner.with_enough_types()
+
+    def learn_from(self, rewritten: Planner, chosen: Choice) -> None:
+        """Take in what the backends refused in the regions of the model that `apply` gave."""
+        origins = {new.name: node for node, option in chosen.items() for new in option.nodes}
+        if rewritten is not self.planner:
+            self.planner.learn_from(rewritten, lambda name: name not in origins)
+        for name, refusal in rewritten.claims[0].region_refusals.items():
+            if name in origins:
+                op = rewritten.model.nodes[name].op
+                self._refused_parts.setdefault(origins[name], {})[op] = refusal
+        vars(self).pop("_options", None)
+
+    def outcome(self, ignored_refusals: frozenset[Kind]) -> Placement:
+        """The placement that `transform` would reach if the backends did not refuse these kinds."""
+        if ignored_refusals not in self._outcomes:
+            plain = self.planner.place(ignored_refusals)
+            if self.planner.with_enough_types(plain) is self.planner:
+                found = self._best_within_bounds(plain, ignored_refusals)[0]
+            else:
+                found = self._refined(plain).outcome(ignored_refusals)
+            self._outcomes[ignored_refusals] = found
+        return self._outcomes[ignored_refusals]
+
+    def _refined(self, placement: Placement) -> Rewriter:
+        if self._twin is None:
+            self._twin = Rewriter(self.planner.with_enough_types(placement))
+            self._twin._refused_parts = self._refused_parts
+        return self._twin
+
+    @cached_property
+    def _options(self) -> dict[Node, list[Option]]:
+        draft, first = self.planner.draft, self.planner.claims[0]
+        later = (node for group in draft.groups if draft.devices[group[0]] for node in group)
         lacking = [
             node
-            for node in (*plan.reasons, *later)
-            if node.op in ops and not first.is_steered(node) and first.why_not(node)
+            for node in (*draft.refusals, *later)
+            if node.op in self._ops and not first.is_steered(node) and first.why_not(node)
         ]
-        self._options = (
-            self._find(placer, lacking, fresh_names(placer.model), _DEPTH) if lacking else {}
-        )
+        if not lacking:
+            return {}
+        model = self.planner.model
+        return self._find(model, lacking, self._refused_parts, fresh_names(model), _DEPTH)
 
     def _find(
-        self, placer: Placer, nodes: list[Node], names: Names, depth: int
+        self, model: Model, nodes: list[Node], refused: RefusedParts, names: Names, depth: int
     ) -> dict[Node, list[Option]]:
         """Try the rewrites on a model of these nodes alone, which is much quicker than the whole."""
-        nodes = sorted(nodes, key=lambda node: node.index)
-        outputs = [name for node in nodes for name in node.writes]
-        part = Subgraph.of(placer.model, nodes, placer.engines.fold, outputs=outputs)
-        small = Model(part.skeleton, part.weights)
-        infer(small)
-        view = placer.similar(small).view()
+        nodes = in_order(nodes)
+        part = subgraph_of(model, nodes, outputs=[name for node in nodes for name in node.writes])
+        small = inferred(part.skeleton, part.weights)
+        seen = replace(self.planner.view, model=small).nodes
         options: dict[Node, list[Option]] = {}
-        for rewrite in self.rewrites:
+        for rewrite in self._rewrites:
             pending = (
                 n for n in nodes if n.op in rewrite.ops and all(o.needs for o in options.get(n, ()))
             )
-            drafts = {n: draft for n in pending if (draft := rewrite.draft(view[n.name], names))}
+            drafts = {n: draft for n in pending if (draft := rewrite.draft(seen[n.name], names))}
             if not drafts:
                 continue
-            trial = placer.similar(
-                edited(small, {small.nodes[n.name]: d for n, d in drafts.items()})
-            )
-            parts = [trial.model.nodes[new.name] for draft in drafts.values() for new in draft]
+            trial = edited(small, {small.nodes[n.name]: draft for n, draft in drafts.items()})
+            claims = Planner(replace(self.planner.job, model=trial)).claims[0]
+            parts = {node: trial.named(new.name for new in draft) for node, draft in drafts.items()}
+            known = {new: refused.get(node, {}) for node in parts for new in parts[node]}
             lacking = {
-                n: why for n in parts if not n.constant and (why := trial.claims[0].why_not(n))
+                new: why
+                for new in known
+                if not new.constant and (why := claims.why_not(new) or known[new].get(new.op))
             }
-            ops = {op for each in self.rewrites for op in each.ops}
-            again = [n for n, why in lacking.items() if n.op in ops and why != DENIED]
-            nested = self._find(trial, again, names, depth - 1) if again and depth > 1 else {}
-            for node, draft in drafts.items():
-                inner = [trial.model.nodes[new.name] for new in draft]
+            again = [n for n in lacking if n.op in self._ops and lacking[n].code is not Code.DENIED]
+            nested = (
+                self._find(trial, again, known, names, depth - 1) if again and depth > 1 else {}
+            )
+            for node, inner in parts.items():
                 options.setdefault(node, []).extend(_ways(rewrite.name, inner, lacking, nested))
         return options
 
-    def choose(self, plain: Plan, waived: Collection[Kind] = ()) -> tuple[Plan, dict[Node, Option]]:
-        """The best plan in which rewritten nodes count as taken, and the rewrites that it needs.
+    def _best_within_bounds(
+        self, plain: Placement, ignored: Collection[Kind]
+    ) -> tuple[Placement, Choice]:
+        """The user's bounds on regions apply last, or they would hide what a rewrite joins."""
+        if not self.planner.job.steering.bounds:
+            return self._best(plain, ignored)
+        chosen = self._best(self.planner.place(ignored, bounded=False), ignored)[1]
+        bounded = self.planner.place(ignored, chosen)
+        return bounded, {node: way for node, way in chosen.items() if node not in bounded.refusals}
 
-        The user's bounds on regions apply afterwards, or they would hide what a rewrite joins.
-        """
-        if plain.bounds == Bounds():
-            return self._best(plain, waived)
-        chosen = self._best(self.placer.plan(waived, bounded=False), waived)[1]
-        bounded = self.placer.plan(waived, chosen)
-        return bounded, {
-            node: option for node, option in chosen.items() if node not in bounded.reasons
-        }
-
-    def _best(self, plain: Plan, waived: Collection[Kind]) -> tuple[Plan, dict[Node, Option]]:
-        first = self.placer.claims[0]
+    def _best(self, plain: Placement, ignored: Collection[Kind]) -> tuple[Placement, Choice]:
+        """The best placement in which rewritten nodes count as taken, and the rewrites it needs."""
+        first = self.planner.claims[0]
         usable = {
             node: option
             for node, options in self._options.items()
             for option in reversed(options)
-            if option.needs.issubset(waived) and first.why_not(node, waived)
+            if option.needs.issubset(ignored) and first.why_not(node, ignored)
         }
 
-        def plan(nodes: Collection[Node]) -> Plan:
-            return self.placer.plan(waived, nodes, bounded=False)
+        def place(nodes: Collection[Node]) -> Placement:
+            return self.planner.place(ignored, nodes, bounded=False)
 
         if not usable or len(plain.groups) < 2:
             return plain, {}
-        chosen, best = set(usable), plan(usable)
-        ops = sorted({node.op for node in usable})
-        for op in ops if len(ops) > 1 else ():
+        chosen, best = set(usable), place(usable)
+        for op in sorted({node.op for node in usable}):
             fewer = {node for node in chosen if node.op != op}
-            if len((other := plan(fewer)).groups) <= len(best.groups):
+            if fewer and len((other := place(fewer)).groups) <= len(best.groups):
                 chosen, best = fewer, other
-        inner = {n for _, group in best.groups for n in _enclosed(group, chosen.__contains__)}
+        inner = {node for group in best.groups for node in _enclosed(group, chosen)}
         if inner != chosen:
-            best = plan(inner)
+            best = place(inner)
         if len(best.groups) >= len(plain.groups):
             return plain, {}
         return best, {node: usable[node] for node in inner}
 
-    def worthwhile(self) -> dict[Node, Option]:
-        return self.choose(self.placer.plan())[1] if self._options else {}
 
-    def outcome(self, waived: frozenset[Kind]) -> Plan:
-        """The plan that `transform` would reach, were these kinds no bar."""
-        if waived not in self._outcomes:
-            plain = self.placer.plan(waived)
-            unrefined = not self.placer.model.refined and self.placer.types_fell_short(plain)
-            twin = self._refined if unrefined else None
-            self._outcomes[waived] = twin.outcome(waived) if twin else self.choose(plain, waived)[0]
-        return self._outcomes[waived]
-
-    @cached_property
-    def _refined(self) -> Rewriter | None:
-        """Its twin with better types. A copy, since the cut that was made rests on the present ones."""
-        model = copy(self.placer.model)
-        if not refine(model):
-            return None
-        placer = self.placer.similar(model)
-        return Rewriter(placer, placer.plan(), self.rewrites)
-
-    def apply(self, chosen: dict[Node, Option]) -> tuple[Placer, list[Applied]]:
-        model = edited(self.placer.model, {node: option.nodes for node, option in chosen.items()})
-        origins = {new.name: node.name for node, option in chosen.items() for new in option.nodes}
-        names: dict[tuple[str, str], list[str]] = {}
-        for node in sorted(chosen, key=lambda node: node.index):
-            names.setdefault((chosen[node].rewrite, node.op), []).append(node.name)
-        placer = self.placer.similar(model, self.placer.steering.inherited(origins))
-        return placer, [Applied(*key, nodes) for key, nodes in names.items()]
+def applied(chosen: Choice) -> list[Applied]:
+    """What the report says of a choice."""
+    names: dict[tuple[str, str], list[str]] = {}
+    for node in in_order(chosen):
+        names.setdefault((chosen[node].rewrite, node.op), []).append(node.name)
+    return [Applied(*key, nodes) for key, nodes in names.items()]
 
 
 def _ways(
-    rewrite: str, draft: list[Node], lacking: dict[Node, str], nested: dict[Node, list[Option]]
+    rewrite: str, draft: list[Node], lacking: dict[Node, Refusal], nested: dict[Node, list[Option]]
 ) -> Iterator[Option]:
     """A draft as it stands, and with each choice of further rewrites for the ops that it lacks."""
     choices: dict[Node, list[Option]] = {}
@@ -177,15 +212,10 @@ def _ways(
         yield Option(rewrite, nodes, frozenset().union(*(part.needs for part in parts)))
 
 
-def _enclosed(region: Sequence[Node], rewritten: Callable[[Node], bool]) -> set[Node]:
+def _enclosed(region: Sequence[Node], rewritten: set[Node]) -> set[Node]:
     """The rewritten nodes with other nodes of the region on both sides. The rest join nothing."""
-    sides = []
-    for forward in (True, False):
-        values: set[str] = set()
-        sides.append(found := set[Node]())
-        for node in region if forward else reversed(region):
-            entering, leaving = (node.reads, node.writes) if forward else (node.writes, node.reads)
-            if not rewritten(node) or not values.isdisjoint(entering):
-                values.update(leaving)
-                found.add(node)
-    return set(filter(rewritten, sides[0] & sides[1]))
+    sides = (
+        reach(region, roots=lambda node: node not in rewritten, forward=forward)
+        for forward in (True, False)
+    )
+    return rewritten.intersection(*sides)

@@ -2,32 +2,21 @@
 
 from __future__ import annotations
 
-import fnmatch
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from onnxifi_py.backend.contract import Backend
 from onnxifi_py.backend.discovery import FALLBACK
-from onnxifi_py.errors import OnnxifiError, suggest
+from onnxifi_py.backend.handle import Handle
+from onnxifi_py.backend.refusal import Code, Refusal
+from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.model.dataflow import reach
 from onnxifi_py.model.index import Model, Node
-from onnxifi_py.model.ops import CHECK
-from onnxifi_py.partition.units import quantized_units
+from onnxifi_py.model.ops import is_shape_check
+from onnxifi_py.model.units import quantized_units
+from onnxifi_py.names import required
+from onnxifi_py.partition.options import FLAGS, Options, listed
 
-
-@dataclass(frozen=True)
-class Bounds:
-    """On the size and number of regions. None is no bound."""
-
-    min_nodes: int | None = None
-    min_flops: float | None = None
-    max_nodes: int | None = None
-    max_weight_bytes: float | None = None
-    keep_regions: int | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None and not (isinstance(value, int | float) and value >= 0):
-                raise OnnxifiError(f"{name} must be a number that is not negative, not {value!r}.")
+Bounds = Mapping[str, float]  # on the size and number of regions, by the name of the option
 
 
 @dataclass(frozen=True)
@@ -38,15 +27,20 @@ class Steering:
     kept: Mapping[str, str] = field(default_factory=dict)  # on the fallback, with the reason
     pinned: Mapping[str, str] = field(default_factory=dict)  # to a backend
     cuts: Collection[str] = ()
-    bounds: Bounds = field(default_factory=Bounds)
+    bounds: Bounds = field(default_factory=dict)
     converts_opset: bool = True
-    assigned: Mapping[str, Backend | None] = field(default_factory=dict)  # by `tune`
+    assigned: Mapping[str, Handle | None] = field(default_factory=dict)  # by `tune`
 
-    def why_not(self, name: str, backend: Backend) -> str | None:
+    def why_not(self, name: str, backend: Handle) -> Refusal | None:
+        """The reason that the user, or `tune`, keeps this node from the backend."""
         if name in self.pinned:
-            return None if self.pinned[name] == backend.name else f"pinned to {self.pinned[name]}"
-        elsewhere = self.assigned.get(name, backend) is not backend
-        return self.kept.get(name) or ("slower or less exact there" if elsewhere else None)
+            home = self.pinned[name]
+            return None if home == backend.name else Refusal(f"pinned to {home}", Code.STEERED)
+        if name in self.kept:
+            return Refusal(self.kept[name], Code.STEERED)
+        if self.assigned.get(name, backend) is not backend:
+            return Refusal("slower or less exact there", Code.STEERED)
+        return None
 
     def inherited(self, origins: Mapping[str, str]) -> Steering:
         """With each new node placed like the node that it is a part of."""
@@ -55,38 +49,18 @@ class Steering:
         return replace(self, pinned={**self.pinned, **pins}, assigned={**self.assigned, **homes})
 
 
-def matching(pattern: str, names: Collection[str]) -> list[str]:
-    """The name itself, or else those that fit it as a shell pattern."""
-    return [pattern] if pattern in names else [n for n in names if fnmatch.fnmatchcase(n, pattern)]
-
-
-def required(pattern: str, names: Collection[str], kind: str) -> list[str]:
-    if found := matching(pattern, names):
-        return found
-    nearest = suggest(pattern, names) if len(names) < 20_000 else ""
-    raise OnnxifiError(f"{pattern!r} matches no {kind}.{nearest}")
-
-
-def steer(
-    model: Model,
-    backends: Sequence[str],
-    base: Steering,
-    *,
-    pin: Mapping[str, str],
-    cut_at: Iterable[str],
-    start_at: Iterable[str],
-    stop_after: Iterable[str],
-) -> Steering:
+def steer(model: Model, backends: Sequence[str], options: Options) -> Steering:
+    """What the options say of single nodes and tensors, and their bounds on regions."""
     live = {name: node for name, node in model.nodes.items() if not node.constant}
-    kept = {name: "checks a fixed shape" for name in live if name.startswith(f"{CHECK}: ")}
-    if starts := _marked(model, live, start_at, readers=True):
+    kept = {name: "checks a fixed shape" for name in live if is_shape_check(name)}
+    if starts := _marked(model, live, listed(options.get("start_at")), readers=True):
         outside = _reached(model, starts, forward=False) - _reached(model, starts, forward=True)
         kept |= {node.name: "before the start" for node in outside}
-    if stops := _marked(model, live, stop_after, readers=False):
+    if stops := _marked(model, live, listed(options.get("stop_after")), readers=False):
         outside = _reached(model, stops, forward=True) - _reached(model, stops, forward=False)
         kept |= {node.name: "after the stop" for node in outside}
     pinned = {}
-    for pattern, target in pin.items():
+    for pattern, target in (options.get("pin") or {}).items():
         home = _backend(target, backends)
         for name in required(pattern, live, "node"):
             for inner in (node.name for node in live[name].walk()):
@@ -94,10 +68,21 @@ def steer(
                 kept.pop(inner, None)
     kept |= {name: "pinned to the fallback" for name, home in pinned.items() if not home}
     tensors = {name: None for node in live.values() for name in node.writes}
-    cuts = {name for pattern in cut_at for name in required(pattern, tensors, "inner tensor")}
-    return replace(
-        base, kept=kept, pinned={n: home for n, home in pinned.items() if home}, cuts=cuts
-    )
+    patterns = listed(options.get("cut_at"))
+    cuts = {name for pattern in patterns for name in required(pattern, tensors, "inner tensor")}
+    pinned = {name: home for name, home in pinned.items() if home}
+    return Steering(kept=kept, pinned=pinned, cuts=cuts, bounds=_bounds(options))
+
+
+def _bounds(options: Mapping[str, object]) -> Bounds:
+    """Every option that is a number is one."""
+    bounds = {}
+    for name, value in options.items():
+        if value is not None and name in FLAGS and FLAGS[name].kind in ("count", "amount"):
+            if not (isinstance(value, int | float) and value >= 0):
+                raise OnnxifiError(f"{name} must be a number that is not negative, not {value!r}.")
+            bounds[name] = value
+    return bounds
 
 
 def _backend(target: str, backends: Sequence[str]) -> str:
@@ -113,11 +98,13 @@ def _backend(target: str, backends: Sequence[str]) -> str:
 
 
 def _marked(
-    model: Model, live: Mapping[str, Node], patterns: Iterable[str], *, readers: bool
+    model: Model, live: Mapping[str, Node], patterns: Sequence[str], *, readers: bool
 ) -> set[Node]:
     """The nodes that these ops, nodes and tensors stand for. A tensor stands for its giver or readers."""
+    if not patterns:
+        return set()
     by_word: dict[str, list[Node]] = {}
-    for node in live.values() if patterns else ():
+    for node in live.values():
         for word in {
             node.name,
             node.op,
@@ -129,7 +116,7 @@ def _marked(
         word for pattern in patterns for word in required(pattern, by_word, "op, node or tensor")
     )
     marked = {node for word in words for node in by_word[word]}
-    units = quantized_units(model, live.values()) if marked else ()
+    units = quantized_units(model, live.values())
     return marked.union(
         *([node for node in unit if not node.constant] for unit in units if unit[0] in marked)
     )
@@ -137,11 +124,7 @@ def _marked(
 
 def _reached(model: Model, marked: set[Node], *, forward: bool) -> set[Node]:
     """The nodes, and all that follow (or lead to) them, with everything in their bodies."""
-    found: set[Node] = set()
-    values: set[str] = set()
-    for node in model.graph.live if forward else reversed(model.graph.live):
-        entering, leaving = (node.reads, node.writes) if forward else (node.writes, node.reads)
-        if not (marked.isdisjoint(node.walk()) and values.isdisjoint(entering)):
-            found.update(node.walk())
-            values.update(leaving)
-    return found
+    found = reach(
+        model.graph.live, roots=lambda node: not marked.isdisjoint(node.walk()), forward=forward
+    )
+    return {inner for node in found for inner in node.walk()}

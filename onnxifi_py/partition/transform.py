@@ -3,123 +3,74 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypedDict, Unpack
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Unpack
 
 import onnx
 
-from onnxifi_py.backend.contract import Backend
-from onnxifi_py.backend.discovery import Spec, load_backends
-from onnxifi_py.collector import paused_collector
+from onnxifi_py.backend.discovery import Spec, handles_of
+from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.forking import delays_fork
+from onnxifi_py.gc_pause import gc_paused
 from onnxifi_py.model.index import Model
 from onnxifi_py.model.ops import op_name, resolve_op
 from onnxifi_py.model.protos import all_nodes
 from onnxifi_py.model.read import Source, read
-from onnxifi_py.model.trt import lower_trt
-from onnxifi_py.model.zero_points import without_fp8_zero_points
-from onnxifi_py.partition.claims import is_denied, supported_ops
+from onnxifi_py.partition.claims import is_denied
 from onnxifi_py.partition.contrib import with_contrib_types
-from onnxifi_py.partition.engines import Engines
-from onnxifi_py.partition.placement import Placer
-from onnxifi_py.partition.result import Partition
-from onnxifi_py.partition.steering import Bounds, Steering, steer
-from onnxifi_py.partition.units import with_own_dequantizers
+from onnxifi_py.partition.options import Options, Words, listed
+from onnxifi_py.partition.planner import Job
+from onnxifi_py.partition.result import Partition, partition
+from onnxifi_py.partition.steering import steer
+from onnxifi_py.regions.engines import evaluate
+from onnxifi_py.rewrite.dequantizers import with_own_dequantizers
 from onnxifi_py.rewrite.library import bundled
-from onnxifi_py.rewrite.rule import Rewrite
-from onnxifi_py.rewrite.shapes import Shapes, with_shapes
-
-Words = str | Iterable[str] | None
-
-
-class Options(TypedDict, total=False):
-    deny: Words
-    strict: bool
-    shapes: Shapes | None
-    rewrites: Iterable[Rewrite]
-    no_rewrite: Words
-    pin: Mapping[str, str] | None
-    cut_at: Words
-    start_at: Words
-    stop_after: Words
-    min_nodes: int | None
-    min_flops: float | None
-    max_nodes: int | None
-    max_weight_bytes: float | None
-    keep_regions: int | None
+from onnxifi_py.rewrite.shapes import with_shapes
+from onnxifi_py.rewrite.trt import lower_trt
+from onnxifi_py.rewrite.zero_points import without_fp8_zero_points
 
 
 @delays_fork
-@paused_collector()
+@gc_paused()
 def transform(
     graph: Source, backend: Spec | Iterable[Spec] = "openvino", **options: Unpack[Options]
 ) -> Partition:
     """Cut a model into the fewest regions that the backends can run.
 
-    Wherever a node or tensor is named, a shell pattern will do. One that matches nothing is an error.
-
     Args:
         graph: A path, ModelProto, GraphProto or onnx_ir.Model. It is never changed.
         backend: A Backend or a spec, or a list of them in order of preference.
-        deny: Op types that no backend may take.
-        strict: Make a backend's failure an error, here and in a Session, instead of a warning.
-        shapes: Fix the shapes of these inputs or inner tensors.
-        rewrites: Your own, tried before the backends' and the bundled ones.
-        no_rewrite: The names of rewrites to switch off, or "all".
-        pin: For some nodes, the name of their backend, or "fallback".
-        cut_at: Tensors that must lie between two pieces.
-        start_at, stop_after: Ops, nodes or tensors. What comes before or after stays behind.
-        min_nodes, min_flops: A smaller region stays behind.
-        max_nodes, max_weight_bytes: A larger region is divided.
-        keep_regions: Only so many regions, those with the most FLOPs, are offloaded.
+        options: `deny`, `strict`, `shapes`, `pin` and the others that `Options` lists.
     """
-    return Partition(*prepared(graph, backend, **options))
+    return partition(job_of(graph, handles_of(backend), options))
 
 
-def prepared(
-    graph: Source,
-    backend: Spec | Iterable[Spec],
-    *,
-    deny: Words = (),
-    strict: bool = False,
-    shapes: Shapes | None = None,
-    rewrites: Iterable[Rewrite] = (),
-    no_rewrite: Words = (),
-    pin: Mapping[str, str] | None = None,
-    cut_at: Words = (),
-    start_at: Words = (),
-    stop_after: Words = (),
-    min_nodes: int | None = None,
-    min_flops: float | None = None,
-    max_nodes: int | None = None,
-    max_weight_bytes: float | None = None,
-    keep_regions: int | None = None,
-) -> tuple[Placer, list[Rewrite]]:
-    backends = load_backends(backend)
+def job_of(graph: Source, backends: Sequence[Handle], options: Options) -> Job:
+    """Read the model, and check the options against it."""
+    for name in options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"There is no option {name!r}.{suggest(name, Options.__annotations__)}")
     if not backends:
         raise OnnxifiError("No backend was given. Name at least one, such as 'openvino'.")
-    bounds = Bounds(min_nodes, min_flops, max_nodes, max_weight_bytes, keep_regions)
-    offered = [*rewrites, *backends[0].rewrites(), *bundled()]
-    allowed = _allowed({"opset", *(rewrite.name for rewrite in offered)}, _split(no_rewrite))
-    model, denied = _prepare(graph, backends, _split(deny))
-    model = with_shapes(model, shapes or {})
-    steering = steer(
+    offered = [*options.get("rewrites", ()), *backends[0].rewrites(), *bundled()]
+    names = {"opset", *(rewrite.name for rewrite in offered)}
+    allowed = _allowed(names, _split(options.get("no_rewrite")))
+    model, denied = _prepare(graph, backends, _split(options.get("deny")))
+    model = with_shapes(model, options.get("shapes") or {})
+    steering = steer(model, [each.name for each in backends], options)
+    return Job(
         model,
-        [each.name for each in backends],
-        Steering(denied, bounds=bounds, converts_opset="opset" in allowed),
-        pin=pin or {},
-        cut_at=_listed(cut_at),
-        start_at=_listed(start_at),
-        stop_after=_listed(stop_after),
+        backends,
+        replace(steering, deny=denied, converts_opset="opset" in allowed),
+        [rewrite for rewrite in offered if rewrite.name in allowed],
+        options.get("strict", False),
     )
-    placer = Placer(model, backends, steering, strict)
-    return placer, [rewrite for rewrite in offered if rewrite.name in allowed]
 
 
-def _prepare(graph: Source, backends: Sequence[Backend], deny: list[str]) -> tuple[Model, set[str]]:
+def _prepare(graph: Source, backends: Sequence[Handle], deny: list[str]) -> tuple[Model, set[str]]:
     """The model in the form that is cut, and the denied ops in their proper spelling."""
-    claimed = {op for each in backends for op in supported_ops(each)}
+    claimed = {op for each in backends for op in each.supported_ops()}
     lowered = {op.lower() for op in deny}
     functions: set[str] = set()
 
@@ -132,12 +83,12 @@ def _prepare(graph: Source, backends: Sequence[Backend], deny: list[str]) -> tup
         inside = (op_name(node).lower() for node in all_nodes(function.node))
         return name in claimed and not any(is_denied(op, lowered) for op in inside)
 
-    model = read(graph, stays_whole)[0]
+    model = read(graph, stays_whole).model
     known = claimed | functions | {node.op for node in model.nodes.values()}
     denied = {resolve_op(op, known) for op in deny}
     model = lower_trt(model, {op for op in claimed if not is_denied(op, denied)})
     model = with_contrib_types(model)
-    return with_own_dequantizers(without_fp8_zero_points(model, Engines(model).fold)), denied
+    return with_own_dequantizers(without_fp8_zero_points(model, evaluate)), denied
 
 
 def _allowed(names: set[str], switched_off: list[str]) -> set[str]:
@@ -150,9 +101,5 @@ def _allowed(names: set[str], switched_off: list[str]) -> set[str]:
     return set() if "all" in switched_off else names.difference(switched_off)
 
 
-def _listed(words: Words) -> list[str]:
-    return [words] if isinstance(words, str) else list(words or ())
-
-
 def _split(words: Words) -> list[str]:
-    return [word for item in _listed(words) for word in re.split(r"[,;\s]+", item) if word]
+    return [word for item in listed(words) for word in re.split(r"[,;\s]+", item) if word]

@@ -21,6 +21,7 @@ _NOTHING = "Nothing is offloaded. 'partition MODEL --explain', with the same opt
 
 
 def run_report(summary: Mapping[str, Any], *, generated: bool) -> str:
+    """What `partition run` prints."""
     rows = [
         (
             printable(row["name"], 40),
@@ -42,6 +43,7 @@ def run_report(summary: Mapping[str, Any], *, generated: bool) -> str:
 
 
 def backends_report(backends: Sequence[Mapping[str, Any]]) -> str:
+    """What `partition backends` prints."""
     rows = [
         (b["name"], b["ops"] or "", ", ".join(b["options"]) if b["available"] else b["reason"])
         for b in backends
@@ -50,6 +52,7 @@ def backends_report(backends: Sequence[Mapping[str, Any]]) -> str:
 
 
 def backend_report(backend: Mapping[str, Any]) -> str:
+    """What `partition backends SPEC` prints."""
     facts = {**backend["options"], **backend["information"]}
     lines = [backend["name"], *(f"  {key}: {value}" for key, value in facts.items())]
     lines += [f"  pattern: {pattern}" for pattern in backend["patterns"]]
@@ -59,6 +62,7 @@ def backend_report(backend: Mapping[str, Any]) -> str:
 
 
 def quantize_report(result: Quantized, *, generated: bool) -> str:
+    """What `partition quantize` prints."""
     rows = [(printable(name, 50), f"{value:.1e}") for name, value in result.errors.items()]
     return "\n".join(
         [
@@ -73,6 +77,7 @@ def quantize_report(result: Quantized, *, generated: bool) -> str:
 
 
 def split_report(manifest: Mapping[str, Any], folder: str) -> str:
+    """What `partition split` prints."""
     pieces = manifest["pieces"]
     rows = [
         (
@@ -85,10 +90,10 @@ def split_report(manifest: Mapping[str, Any], folder: str) -> str:
         for p in pieces[:_ROWS]
     ]
     lines = table(("File", "Backend", "Nodes", "Opset", "First node"), rows, "<<>><")
-    lines += [f"  and {len(pieces) - len(rows)} more, listed in manifest.json"] * (
-        len(pieces) > len(rows)
-    )
-    lines += [] if any(piece["offloaded"] for piece in pieces) else [_NOTHING]
+    if len(pieces) > len(rows):
+        lines.append(f"  and {len(pieces) - len(rows)} more, listed in manifest.json")
+    if not any(piece["offloaded"] for piece in pieces):
+        lines.append(_NOTHING)
     return "\n".join(
         [*lines, "", f"Wrote {count(len(pieces), 'piece')} and manifest.json to {folder}"]
     )
@@ -105,14 +110,16 @@ def _ms(seconds: float) -> str:
 
 
 def verify_report(verdict: Verdict) -> str:
+    """What `partition verify` prints."""
     errors = [check.error for check in verdict.regions if check.error is not None]
     lines = []
     if verdict.regions:
         unreached = len(verdict.regions) - len(errors)
         lines.append(
             f"{count(len(errors), 'region')} checked alone; the largest error is {max(errors, default=0):.1e}"
-            + f" ({unreached} more were not reached by these inputs)" * bool(unreached)
         )
+        if unreached:
+            lines[-1] += f" ({unreached} more were not reached by these inputs)"
     elif verdict.unchecked is None:
         lines.append(_NOTHING)
     elif verdict.unchecked:
@@ -134,7 +141,9 @@ def verify_report(verdict: Verdict) -> str:
             f"  Region {fault.region}: {named}, {result}",
             f"    Avoid it with {fault.flag}, or --deny {fault.ops[-1]}",
         ]
-    lines = [*map(printable, lines + [f"The whole model: {verdict.note}"] * bool(verdict.note))]
+    if verdict.note:
+        lines.append(f"The whole model: {verdict.note}")
+    lines = [*map(printable, lines)]
     worst = sorted(verdict.outputs.items(), key=lambda item: -item[1])[:_ROWS]
     lines += (
         table(("Output", "Error"), [(printable(n, 60), f"{e:.1e}") for n, e in worst], "<>")
@@ -161,6 +170,7 @@ def verify_report(verdict: Verdict) -> str:
 
 
 def tune_report(part: Partition, title: str) -> str:
+    """What `partition tune` prints."""
     plain = part.trials[0].seconds
     rows = [
         (
@@ -169,13 +179,14 @@ def tune_report(part: Partition, title: str) -> str:
             _ms(t.seconds),
             f"{plain / t.seconds:.2f}x",
             f"{t.error:.1e}",
-            "chosen" * t.chosen,
+            "chosen" if t.chosen else "",
         )
         for t in part.trials
     ]
     shares = Counter[str]()
     for region in part.regions:
-        shares[where(region) + ", fixed shapes" * bool(region.shapes)] += part.flops(region)
+        label = f"{where(region)}, fixed shapes" if region.specializations else where(region)
+        shares[label] += part.flops(region)
     placed = [
         f"  {percent(flops, part.totals.flops)} of the FLOPs on {printable(label)}"
         for label, flops in shares.items()
@@ -193,6 +204,7 @@ def tune_report(part: Partition, title: str) -> str:
 
 
 def bench_report(result: Benchmark) -> str:
+    """What `partition bench` prints."""
     sides = [
         ("partitioned", result.latency, result.startup),
         ("onnxruntime", result.onnxruntime_latency, result.onnxruntime_startup),

@@ -10,8 +10,8 @@ import networkx as nx
 
 from onnxifi_py.model.inference import port
 from onnxifi_py.model.types import dims, shape_text, type_text
-from onnxifi_py.partition.pieces import pieces_of
 from onnxifi_py.partition.result import Partition
+from onnxifi_py.regions.pieces import pieces_of
 from onnxifi_py.report.text import advice, summary, where
 from onnxifi_py.wording import percent, scaled
 
@@ -24,20 +24,20 @@ def html_report(part: Partition, title: str) -> str:
 
 def _page_data(part: Partition, title: str) -> dict[str, Any]:
     model, costs = part.source, part.costs
-    pieces = pieces_of(part.placer.engines, part.regions)
+    pieces = pieces_of(model, part.regions)
     numbers = {region: number for number, region in enumerate(part.regions)}
     notes = {name: f"region {numbers[r]}" for r in part.regions for name in r.nodes}
     notes |= {left.node: str(left.reason) for left in part.fallback}
     flow: nx.DiGraph[int] = nx.DiGraph()
     flow.add_nodes_from(range(len(pieces)))
-    giver = {name: index for index, p in enumerate(pieces) for name in p.subgraph.outputs}
+    giver = {name: index for index, p in enumerate(pieces) for name in p.writes}
     for index, piece in enumerate(pieces):
-        for name in (name for name in piece.subgraph.inputs if name in giver):
+        for name in (name for name in piece.reads if name in giver):
             flow.add_edge(giver[name], index)
             flow.edges[giver[name], index].setdefault("tensors", []).append(name)
 
     def tensor(name: str) -> list[str]:
-        type_ = port(model, name).type
+        type_ = port(model.types, name).type
         return [
             name,
             f"{type_text(type_)} {shape_text(dims(type_))}",
@@ -77,8 +77,8 @@ def _page_data(part: Partition, title: str) -> dict[str, Any]:
                     for n in top.walk()
                     if n.name in notes
                 ],
-                "inputs": [*map(tensor, piece.subgraph.inputs)],
-                "outputs": [*map(tensor, piece.subgraph.outputs)],
+                "inputs": [*map(tensor, piece.reads)],
+                "outputs": [*map(tensor, piece.writes)],
             }
             for index, piece in enumerate(pieces)
         ],

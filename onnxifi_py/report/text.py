@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from onnxifi_py.backend.discovery import FALLBACK
-from onnxifi_py.partition.region import Region
 from onnxifi_py.partition.result import Partition, Placed, Why
+from onnxifi_py.regions.region import Region
 from onnxifi_py.wording import count, percent, printable, scaled, table
 
 _REAL_WORK = 1e-4  # a region with a smaller share of the FLOPs is not worth its two cuts
@@ -15,10 +15,12 @@ _ROWS = 5  # of each table, so that the report fits one screen
 
 
 def where(region: Region) -> str:
+    """A region's backend with its options."""
     return " ".join((region.backend, *region.options.values())).replace("ExecutionProvider", "")
 
 
 def summary(part: Partition, title: str) -> list[str]:
+    """The lines that begin a report."""
     totals = part.totals
     lines = [
         f"{printable(title)}: {count(len(part.regions), 'region')} for "
@@ -32,13 +34,16 @@ def summary(part: Partition, title: str) -> list[str]:
     if any(region.simulated for region in part.regions):
         lines.append("  A profile's regions are simulated: they run on onnxruntime.")
     rewrites = [f"{r.op} ({r.rewrite}, {count(len(r.nodes), 'node')})" for r in part.rewrites]
-    return lines + [printable(f"  Rewritten: {', '.join(rewrites)}")] * bool(rewrites)
+    if rewrites:
+        lines.append(printable(f"  Rewritten: {', '.join(rewrites)}"))
+    return lines
 
 
 def advice(part: Partition, *, fixes: bool) -> list[str]:
     """Sentences on what would give fewer or better regions."""
     lines = []
-    for fix in part.fixes if fixes else ():
+    steps = part.fixes if fixes else []
+    for fix in steps:
         ops = "this op" if len(fix.ops) == 1 else f"these {len(fix.ops)} ops"
         lines.append(
             f"Add {ops}, and {len(part.regions)} regions become {fix.regions}: {', '.join(fix.ops)}"
@@ -58,6 +63,7 @@ def advice(part: Partition, *, fixes: bool) -> list[str]:
 
 
 def partition_report(part: Partition, title: str, *, explain: bool = False) -> str:
+    """What `partition MODEL` prints."""
     hints = advice(part, fixes=explain)
     if not explain and len(part.regions) > 1:
         hints.append("--explain shows what would join the regions")
@@ -89,6 +95,8 @@ def _blockers(part: Partition) -> list[str]:
 
 
 def why_report(answers: Sequence[Why]) -> str:
+    """What `--why` prints."""
+
     def line(placed: Placed) -> str:
         place = f"runs on the fallback ({placed.backend}): " if placed.backend else ""
         where = (
@@ -119,7 +127,7 @@ def _regions(part: Partition) -> list[str]:
             printable(where(region), 22),
             f"{len(region.nodes):,}",
             percent(flops[number], part.totals.flops),
-            printable(region.members[0].name, 30),
+            printable(region.members[0], 30),
         )
         for number in largest
         for region in [part.regions[number]]

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxifi_py.model.edit import Tape
 from onnxifi_py.model.flatten import bind
+from onnxifi_py.model.ops import spell_out_defaults
 from onnxifi_py.model.protos import attributes, bodies
 from onnxifi_py.rewrite.rule import Results, Rewrite
 
@@ -40,8 +41,7 @@ def _definition(node: ir.Node, call: onnx.NodeProto) -> onnx.FunctionProto | Non
     if not onnx.defs.has(node.op_type, version):
         return None
     schema: Any = onnx.defs.get_schema(node.op_type, version)
-    defaults = [formal.default_value for formal in schema.attributes.values()]
-    call.attribute.extend(d for d in defaults if d.type and d.name not in node.attributes)
+    spell_out_defaults(call, version)
     if fixed := [v for v in schema.function_opset_versions if v <= version]:
         data = schema.get_function_with_opset_version(max(fixed))
     elif varying := [v for v in schema.context_dependent_function_opset_versions if v <= version]:

@@ -23,6 +23,7 @@ _OWN: list[Rewrite] = []
 
 
 def bundled() -> list[Rewrite]:
+    """All of them."""
     return [*_OWN, DEFINITION]
 
 

@@ -13,7 +13,7 @@ from onnx import numpy_helper
 from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.model.edit import Tape, edited, fresh_names, replace_nodes
 from onnxifi_py.model.index import Graph, Model, Node
-from onnxifi_py.model.inference import knowledge, refine
+from onnxifi_py.model.inference import knowledge, refined
 from onnxifi_py.model.ops import CHECK
 from onnxifi_py.model.protos import all_graphs, attributes, bodies, refill
 from onnxifi_py.model.types import (
@@ -67,7 +67,7 @@ def with_shapes(model: Model, shapes: Shapes) -> Model:
         model, _checks(model, {n: s for n, s in wanted.items() if n not in declared}), declare
     )
     if any("::" in node.op for node in model.nodes.values()):
-        refine(model)
+        model = refined(model)
     folder = _Folder(model)
     folder.visit(model.graph)
 
@@ -268,7 +268,7 @@ class _Folder:
             node=[node.proto], output=[onnx.ValueInfoProto(name=node.writes[0])]
         )
         try:  # given a bare node, the evaluator would assume the newest opset
-            (value,) = ReferenceEvaluator(alone, opsets=self._model.opsets).run(None, feed)
+            (value,) = ReferenceEvaluator(alone, opsets=dict(self._model.opsets)).run(None, feed)
         except Exception:  # it stays a node, and an engine computes it or says why not
             return None
         return np.asarray(value, dtype)

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import time
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
 from onnxifi_py import __version__
-from onnxifi_py.backend.contract import Backend, Compiled
+from onnxifi_py.backend.executable import Executable
+from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.model.write import replacing
@@ -34,7 +33,8 @@ class Cache:
             choice = os.environ.get("ONNXIFI_CACHE", os.path.join(home, "onnxifi"))
         self._folder = Path(choice).absolute() if choice else None
 
-    def compile(self, backend: Backend, subgraph: Subgraph) -> Compiled:
+    def compile(self, backend: Handle, subgraph: Subgraph) -> Executable:
+        """Restore the subgraph's entry, or else compile it, and store that if it took long."""
         try:
             path = self._path(backend, subgraph)
         except Exception:
@@ -44,35 +44,25 @@ class Cache:
         with contextlib.suppress(Exception):
             return backend.restore(_read(path))
         started = time.perf_counter()
-        compiled = backend.compile(subgraph)
+        executable = backend.compile(subgraph)
         if self._stores_all or time.perf_counter() - started >= WORTH_STORING:
             with contextlib.suppress(Exception):
-                _write(path, backend.dump(compiled))
-        return compiled
+                _write(path, executable.dump())
+        return executable
 
-    def _path(self, backend: Backend, subgraph: Subgraph) -> Path | None:
+    def _path(self, backend: Handle, subgraph: Subgraph) -> Path | None:
         """Where the entry belongs, if the region can have one."""
         if self._folder is None or (fingerprint := backend.fingerprint()) is None:
             return None
         if sum(weight.nbytes for weight in subgraph.weights.values()) > MAX_BYTES / 4:
             return None
-        code = [_code_digest(cls.__module__) for cls in type(backend).__mro__]
         settings = subgraph.threads, sorted(subgraph.resident), sorted(subgraph.rounded_later)
-        facts = __version__, code, backend.name, backend.options, fingerprint, settings
-        key = xxhash.xxh3_128(repr(facts).encode())
+        key = xxhash.xxh3_128(repr((__version__, fingerprint, settings)).encode())
         key.update(subgraph.digest)
         return self._folder / f"{key.hexdigest()}{_SUFFIX}"
 
 
-@cache
-def _code_digest(module: str) -> bytes:
-    """Of a module's source, with that of its package. A fix often comes with no new version."""
-    found = sys.modules.get(module)
-    if not (file := getattr(found, "__file__", None)):
-        return b""
-    in_package = bool(getattr(found, "__package__", None))
-    files = sorted(Path(file).parent.rglob("*.py")) if in_package else [Path(file)]
-    return xxhash.xxh3_128_digest(b"".join(path.read_bytes() for path in files))
+NO_CACHE = Cache(False)
 
 
 def _digest(path: Path, data: bytes | memoryview) -> bytes:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 from onnxifi_py.backend.contract import Backend, Compiled
+from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import InputError, OnnxifiError, gist
-from onnxifi_py.model.index import Node
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.model.types import UNKNOWN, is_known, loosened, type_of
-from onnxifi_py.partition.bisection import culprits
-from onnxifi_py.partition.cutter import Cutter
-from onnxifi_py.partition.engines import Engines, why_not_compiled
+from onnxifi_py.regions.blame import blame
+from onnxifi_py.regions.engines import Engines, subgraph_of, why_not_compiled
+from onnxifi_py.regions.grouping import Group, Grouper
+from onnxifi_py.regions.pieces import connected
 from onnxifi_py.runtime.program import Program, Step
 
 _MOST_REFUSALS = 256
@@ -22,7 +23,7 @@ _MOST_REFUSALS = 256
 
 def loosen(subgraph: Subgraph, inputs: Sequence[Any], *, keep_rank: bool = False) -> Subgraph:
     """The subgraph without inferred shapes, and with the types of these inputs where none is known."""
-    known = subgraph.source.types
+    known = subgraph.types
     types = {name: loosened(known.get(name, UNKNOWN)) for name in subgraph.outputs}
     for name, value in zip(subgraph.inputs, inputs, strict=True):
         declared = known.get(name, UNKNOWN)
@@ -37,12 +38,11 @@ class FallbackPiece:
     def __init__(self, engines: Engines, subgraph: Subgraph, *, lazy: bool = False) -> None:
         self.subgraph = subgraph
         self._engines = engines
-        typed = all(is_known(subgraph.source.types.get(n, UNKNOWN)) for n in subgraph.inputs)
+        typed = all(is_known(subgraph.types.get(n, UNKNOWN)) for n in subgraph.inputs)
         self._run = _compile(engines, subgraph) if typed and not lazy else None
         self._standby: Compiled | None = None  # kept once it has answered where `_run` could not
-        self._refusals: set[str] = (
-            set()
-        )  # errors, less their numbers, that proved the inputs' fault
+        # The errors, less their numbers, that proved to be the inputs' fault.
+        self._refusals: set[str] = set()
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if self._run is None:
@@ -86,68 +86,53 @@ def _as_input_error(error: Exception) -> OnnxifiError:
 
 
 class Simulator(Backend):
-    """Runs a profile's regions. It needs no profile, since the cut is already made."""
+    """A backend that only decides what it takes. The fallback computes its regions."""
 
     reentrant = True
     shapes = "open"
     widens_float16 = True
-
-    def __init__(self, engines: Engines) -> None:
-        self._engines = engines
+    engines: Engines | None = None  # a session's own, with its user's options
 
     def supported_ops(self) -> Collection[str]:
-        return self._engines.fallback.supported_ops()
+        return Engines().fallback.supported_ops()
 
     def compile(self, subgraph: Subgraph) -> Compiled:
-        needs_functions = subgraph.source.proto.functions  # which a converted region lacks
-        return FallbackPiece(
-            self._engines, replace(subgraph, opset=None) if needs_functions else subgraph
-        )
+        if subgraph.functions:  # which a converted region lacks
+            subgraph = replace(subgraph, opset=None)
+        return FallbackPiece(self.engines or Engines(), subgraph)
+
+
+def simulator(engines: Engines) -> Handle:
+    """What runs a profile's regions. It needs no profile, since the cut is already made."""
+    backend = Simulator()
+    backend.engines = engines
+    return Handle(backend)
 
 
 def _compile(engines: Engines, subgraph: Subgraph) -> Compiled:
-    nodes = [node for node in subgraph.members if not node.constant]
-    if len(nodes) <= 1:
-        return engines.compile(subgraph)
     try:
         return engines.fallback.compile(subgraph)
     except OnnxifiError:
         raise
-    except Exception:
-        return _compile_in_parts(engines, subgraph, nodes)
+    except Exception as error:
+        if len(subgraph.index.graph.live) <= 1:
+            return engines.compile(subgraph)
+        return _compile_in_parts(engines, subgraph, gist(error))
 
 
-def _compile_in_parts(engines: Engines, whole: Subgraph, nodes: list[Node]) -> Compiled:
-    def fails(some: Sequence[Node]) -> str | None:
-        return why_not_compiled(engines.fallback, engines.subgraph(some).retyped(whole.types))
+def _compile_in_parts(engines: Engines, whole: Subgraph, reason: str) -> Compiled:
+    """Each node that onnxruntime lacks goes to the last resort by itself."""
+    model, wide = whole.index, whole.wide.intersection((*whole.inputs, *whole.outputs))
 
-    lacking = culprits(nodes, fails) or dict.fromkeys(nodes)
-    cutter = Cutter(engines.model, nodes)
-    groups, _ = cutter.regions(set(nodes) - lacking.keys())
+    def fails(nodes: Group) -> str | None:
+        part = subgraph_of(model, nodes, port_types=whole.port_types)
+        return why_not_compiled(engines.fallback, part)
 
-    wide = whole.wide.intersection((*whole.inputs, *whole.outputs))
-
-    def step(group: Sequence[Node], outputs: Sequence[str]) -> Step:
-        part = replace(
-            engines.subgraph(group, outputs), types=whole.types, wide=wide, standby=whole.standby
-        )
-        return Step(FallbackPiece(engines, part), part.inputs, part.outputs)
-
-    constants = [name for name in whole.outputs if name in engines.model.constants]
-    steps = [step([], constants)] if constants else []
-    steps += needed_steps(cutter.in_running_order(groups), whole.outputs, step)
+    grouper = Grouper(model, model.graph)
+    lacking = blame(model, grouper.nodes, None, fails, reason)
+    groups = grouper.in_running_order(grouper.regions(set(grouper.nodes) - lacking.keys())[0])
+    steps = []
+    for piece in connected(model, groups, whole.outputs, {}):
+        part = piece.subgraph(model, port_types=whole.port_types, wide=wide, standby=whole.standby)
+        steps.append(Step(FallbackPiece(engines, part), part.inputs, part.outputs))
     return Program(steps, whole.inputs, whole.outputs)
-
-
-def needed_steps(
-    groups: Sequence[Sequence[Node]],
-    outputs: Sequence[str],
-    step: Callable[[Sequence[Node], Sequence[str]], Step],
-) -> list[Step]:
-    """A step for each group that the outputs depend on, giving only what is read later."""
-    wanted, steps = set(outputs), []
-    for group in reversed(groups):
-        if gives := [name for node in group for name in node.writes if name in wanted]:
-            steps.append(step(group, gives))
-            wanted.update(steps[-1].inputs)
-    return steps[::-1]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,20 +41,17 @@ def narrowing_step(names: Sequence[str]) -> Step:
 
 
 def narrow_name(name: str) -> str:
+    """The name of a wide value once it is rounded."""
     return f"{name}\0float16"
 
 
-def for_float16_backend(subgraph: Subgraph) -> Subgraph:
-    return replace(subgraph, wide=frozenset())
-
-
-def with_wide_ports(run: Compiled, subgraph: Subgraph) -> Compiled:
+def with_wide_ports(run: Compiled, subgraph: Subgraph, model: Model) -> Compiled:
     """Adapt a backend that really computes in float16. It declines a run that overflows at a port."""
     inputs, outputs = (
         [(index, name) for index, name in enumerate(names) if name in subgraph.wide]
         for names in (subgraph.inputs, subgraph.outputs)
     )
-    masks = {name for _, name in (*inputs, *outputs) if _leads_to_softmax(subgraph.source, name)}
+    masks = {name for _, name in (*inputs, *outputs) if _leads_to_softmax(model, name)}
 
     def converted(given: Sequence[Any], ports: list[tuple[int, str]], dtype: type) -> list[Any]:
         values = list(given)

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-Signature = tuple[tuple[int, ...], ...]  # the shape of each input
+from onnxifi_py.regions.region import Signature
+
 _MOST_KEPT = 1024
 
 
 def signature_of(inputs: Sequence[Any]) -> Signature:
+    """The shape of each input."""
     return tuple([getattr(value, "shape", ()) for value in inputs])
 
 
 class ShapeHistory:
+    """The signatures on which one region's backend has passed and failed."""
+
     def __init__(self) -> None:
         self.passed: set[Signature] = set()
         self.failed: set[Signature] = set()
@@ -21,6 +25,7 @@ class ShapeHistory:
         self._ranges: dict[tuple[int, ...], list[tuple[int, int]]] = {}
 
     def record(self, signature: Signature, *, passed: bool) -> None:
+        """Note one run's outcome."""
         known = self.passed if passed else self.failed
         if signature in known:
             return

@@ -4,35 +4,47 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from onnxifi_py.backend.contract import Backend, Compiled
+from onnxifi_py.backend.contract import Compiled
+from onnxifi_py.backend.handle import Handle
+from onnxifi_py.backend.outputs import mismatch
 from onnxifi_py.backend.tensor import on_host
 from onnxifi_py.errors import DeclinedError, InputError, complain, gist
+from onnxifi_py.model.index import Model
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.model.types import dims, shape_text
-from onnxifi_py.partition.engines import Engines
-from onnxifi_py.partition.region import Region
+from onnxifi_py.regions.engines import Engines
+from onnxifi_py.regions.region import Region, Signature
 from onnxifi_py.runtime.cache import Cache
 from onnxifi_py.runtime.fallback import FallbackPiece, loosen
-from onnxifi_py.runtime.forms import Forms
-from onnxifi_py.runtime.guard import compile_guarded, mismatch
-from onnxifi_py.runtime.history import ShapeHistory, Signature, signature_of
+from onnxifi_py.runtime.float16 import with_wide_ports
+from onnxifi_py.runtime.history import ShapeHistory, signature_of
+from onnxifi_py.runtime.specializations import ShapeSpecializations, compile_for_any_shape
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all the pieces of one session share."""
+
+    model: Model
+    engines: Engines
+    cache: Cache
+    strict: bool
+
+    @cached_property
+    def model_bytes(self) -> int:
+        """The size of the model's weights."""
+        return sum(weight.nbytes for weight in self.model.weights.values())
 
 
 class OffloadedPiece:
     """`runs` are those that the backend computed, and `fallback_runs` the others that were answered."""
 
     def __init__(
-        self,
-        region: Region,
-        backend: Backend,
-        subgraph: Subgraph,
-        engines: Engines,
-        strict: bool,
-        cache: Cache,
+        self, context: Context, region: Region, backend: Handle, subgraph: Subgraph
     ) -> None:
         self.region = region
         self.subgraph = subgraph
@@ -40,20 +52,32 @@ class OffloadedPiece:
         self.offloaded = True
         self.runs = self.fallback_runs = 0
         self.reason: str | None = None  # for the latest run on the fallback
-        self._engines, self._strict = engines, strict
-        compile_ = partial(compile_guarded, backend, cache=cache)
-        refits = backend.shapes == "either" and subgraph.has_open_shapes
-        self.forms = Forms(compile_, subgraph, False, region.shapes) if refits else None
-        self._run: Compiled | None = self.forms or compile_(subgraph)
+        self.specializations: ShapeSpecializations | None = None  # if they are optional
+        self._context, self._strict = context, context.strict
+        self._run: Compiled | None = self._compile(region.specializations)
         self._fallback = self._on_the_fallback(standby=True)
         self._lock = threading.Lock()
         self._checked: object = None  # the types and shapes of the last call that passed
         self._history = ShapeHistory()
         self._met_bad_inputs = False
 
+    def _compile(self, wanted: Sequence[Signature] | None) -> Compiled:
+        model, backend, subgraph = self._context.model, self.backend, self.subgraph
+        narrows = subgraph.wide and not backend.widens_float16
+        run = compile_for_any_shape(
+            backend,
+            replace(subgraph, wide=frozenset()) if narrows else subgraph,
+            self._context.cache,
+            wanted,
+            self._context.model_bytes,
+        )
+        if isinstance(run, ShapeSpecializations) and backend.shapes == "either":
+            self.specializations = run
+        return with_wide_ports(run, subgraph, model) if narrows else run
+
     def _on_the_fallback(self, *, standby: bool) -> FallbackPiece:
         subgraph = replace(self.subgraph, opset=None, standby=standby)
-        return FallbackPiece(self._engines, subgraph, lazy=True)
+        return FallbackPiece(self._context.engines, subgraph, lazy=True)
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         run = self._run
@@ -67,7 +91,7 @@ class OffloadedPiece:
                 seen = None
             if seen is None or seen != self._checked:
                 if problem := mismatch(self.subgraph, inputs, outputs):
-                    raise ValueError(f"it returned {problem}")
+                    raise ValueError(problem)
                 self._checked = seen
                 self._history.record(signature_of(inputs), passed=True)
         except DeclinedError as declined:
@@ -106,15 +130,15 @@ class OffloadedPiece:
 
     def _blame(self, inputs: Sequence[Any], outputs: Sequence[Any], error: Exception) -> None:
         """The backend failed where the fallback did not. Decide what it gets from now on."""
-        if mismatch(self.subgraph, inputs, outputs) and not self.subgraph.types:
+        if mismatch(self.subgraph, inputs, outputs) and not self.subgraph.port_types:
             # The shapes that we inferred were wrong, which is not the backend's fault.
             self.subgraph = loosen(self.subgraph, inputs, keep_rank=True)
             try:
-                self._run = compile_guarded(self.backend, self.subgraph)
+                self._run = self._compile(())
                 return
             except Exception as again:
                 error = again
-        first, signature = self.region.members[0].name, signature_of(inputs)
+        first, signature = self.region.members[0], signature_of(inputs)
         problem = f"Backend {self.region.backend!r} failed in the region that starts at {first!r}"
         if self._is_unusual(signature):
             if not self._history.failed:
@@ -125,7 +149,7 @@ class OffloadedPiece:
         else:
             complain(f"{problem}: {gist(error)}", "it runs on the fallback", strict=self._strict)
             self._fallback = self._on_the_fallback(standby=False)
-            self._run, self.forms, self.offloaded = None, None, False
+            self._run, self.specializations, self.offloaded = None, None, False
 
     def _is_unusual(self, signature: Signature) -> bool:
         """Whether the shapes may be to blame: the backend has passed only on others, or before any
@@ -140,9 +164,10 @@ class OffloadedPiece:
         )
 
     def stats(self) -> dict[str, Any]:
+        """Its entry in `Session.stats`."""
         return {
             "backend": self.region.backend,
-            "first_node": self.region.members[0].name,
+            "first_node": self.region.members[0],
             "nodes": len(self.region.nodes),
             "offloaded": self.offloaded,
             "runs": self.runs,

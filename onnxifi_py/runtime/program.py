@@ -10,6 +10,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Step:
+    """A function, with the names of the values that it takes and gives."""
+
     run: Callable[..., Sequence[Any]]
     inputs: Sequence[str]
     outputs: Sequence[str]

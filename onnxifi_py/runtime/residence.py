@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnxifi_py.backend.contract import Backend
+from onnxifi_py.backend.handle import Handle
 from onnxifi_py.backend.tensor import DeviceTensor, on_host
 from onnxifi_py.model.index import Model
-from onnxifi_py.partition.region import Region
+from onnxifi_py.regions.region import Region
 from onnxifi_py.runtime.program import Program, Step
 
 
@@ -17,13 +17,13 @@ class Residence:
     """`wanted` are the outputs that the caller takes on a device."""
 
     def __init__(
-        self, model: Model, regions: Sequence[tuple[Region, Backend]], wanted: Collection[str]
+        self, model: Model, regions: Sequence[tuple[Region, Handle]], wanted: Collection[str]
     ) -> None:
         self._graph, self._wanted = model.graph, wanted
-        self._readers: dict[str, list[Backend]] = {}
+        self._readers: dict[str, list[Handle]] = {}
         self._given: set[str] = set()
         for region, backend in regions:
-            if backend.memory and region.members[0].graph is model.graph:
+            if backend.memory and region.graph(model) is model.graph:
                 self._given.update(region.outputs)
                 for name in region.inputs:
                     self._readers.setdefault(name, []).append(backend)
@@ -39,11 +39,13 @@ class Residence:
         """The values that stay on a device if a region there gives them."""
         return {*self._wanted, *(name for name in self._readers if name in self._given)}
 
-    def keep(self, outputs: Sequence[str], backend: Backend) -> frozenset[str]:
+    def keep(self, outputs: Sequence[str], backend: Handle) -> frozenset[str]:
         """Those of a region's outputs that stay on its device."""
+        if not backend.memory:
+            return frozenset()
         kept = frozenset(
             name
-            for name in (outputs if backend.memory else ())
+            for name in outputs
             if name in self._wanted
             or any(reader.memory == backend.memory for reader in self._readers.get(name, ()))
         )
@@ -58,6 +60,7 @@ class Residence:
         return replace(step, run=lambda *inputs: step.run(*_fetched(inputs, foreign)))
 
     def returning(self, program: Program) -> Callable[..., list[Any]]:
+        """The program, giving on the host each output that the caller did not ask to stay."""
         unwanted = [
             name in self._homes and name not in self._wanted for name in self._graph.outputs
         ]

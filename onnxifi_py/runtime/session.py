@@ -3,41 +3,39 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, Self
 
 import onnx
 
-from onnxifi_py.backend.contract import Backend
-from onnxifi_py.backend.discovery import FALLBACK, Spec, from_file, load_backends
-from onnxifi_py.collector import paused_collector
-from onnxifi_py.errors import OnnxifiError, complain, suggest
+from onnxifi_py.backend.discovery import FALLBACK, Spec, handles_of
+from onnxifi_py.backend.handle import Handle
+from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.forking import delays_fork
+from onnxifi_py.gc_pause import gc_paused
 from onnxifi_py.model.index import Model
 from onnxifi_py.model.inference import port
-from onnxifi_py.model.read import Source, read
-from onnxifi_py.model.trt import lower_trt
+from onnxifi_py.model.read import Source
 from onnxifi_py.model.types import dims, is_known, type_text
-from onnxifi_py.partition.engines import Engines
-from onnxifi_py.partition.offload import unwrap
-from onnxifi_py.partition.region import Region
-from onnxifi_py.partition.result import Partition
-from onnxifi_py.partition.steering import required
+from onnxifi_py.names import required
+from onnxifi_py.regions.engines import Engines
+from onnxifi_py.regions.partitioned import PartitionedModel, load
+from onnxifi_py.regions.region import Region
+from onnxifi_py.runtime.assignment import assign
 from onnxifi_py.runtime.builder import Builder
 from onnxifi_py.runtime.cache import Cache, CacheChoice
-from onnxifi_py.runtime.fallback import Simulator
-from onnxifi_py.runtime.feeds import Feeds
+from onnxifi_py.runtime.feeds import Feed, Feeds
+from onnxifi_py.runtime.offloaded import Context
+from onnxifi_py.runtime.program import Program
 from onnxifi_py.runtime.residence import Residence
-
-
-class Cut(NamedTuple):
-    source: Model
-    regions: list[Region]
 
 
 @dataclass(frozen=True)
 class NodeArg:
+    """An input or output, as onnxruntime describes one."""
+
     name: str
     type: str
     shape: list[int | str | None]
@@ -45,6 +43,8 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """As onnxruntime's class of that name."""
+
     producer_name: str
     graph_name: str
     domain: str
@@ -68,10 +68,10 @@ class Session:
     """
 
     @delays_fork
-    @paused_collector()
+    @gc_paused()
     def __init__(
         self,
-        model: Partition | Source | Model | Cut,
+        model: PartitionedModel | Source | Model,
         sess_options: object = None,
         providers: Sequence[Any] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
@@ -82,30 +82,32 @@ class Session:
         cache: CacheChoice | Cache = True,
         device_outputs: str | Iterable[str] = (),
     ) -> None:
-        source, regions = load(model, has_custom_ops=bool(custom_ops or sess_options))
-        strict = strict or (isinstance(model, Partition) and model.strict)
+        part = load(model, has_custom_ops=bool(custom_ops or sess_options))
+        source, regions, strict = part.source, part.regions, strict or part.strict
         self.source = source
         if providers and provider_options:
             providers = list(zip(providers, provider_options, strict=False))
         if providers and not isinstance(providers, str):  # as `get_providers` gave them
             ours = {FALLBACK, *(region.backend for region in regions)}
             providers = [each for each in providers if not (isinstance(each, str) and each in ours)]
-        engines = Engines(
-            source, sess_options=sess_options, providers=providers, custom_ops=custom_ops
-        )
-        assigned = assign(regions, load_backends(backends), engines, strict)
+        engines = Engines(sess_options=sess_options, providers=providers, custom_ops=custom_ops)
+        assigned = assign(part, handles_of(backends), engines, strict)
         patterns = [device_outputs] if isinstance(device_outputs, str) else device_outputs
         wanted = {
             name for each in patterns for name in required(each, source.graph.outputs, "output")
         }
         residence = Residence(source, assigned, wanted)
-        builder = Builder(
-            engines, strict, cache if isinstance(cache, Cache) else Cache(cache), residence
+        context = Context(
+            source, engines, cache if isinstance(cache, Cache) else Cache(cache), strict
         )
+        builder = Builder(context, residence)
+        self._owned: list[Handle | Engines] = [*{backend: None for _, backend in assigned}, engines]
+        self._running: list[None] = []  # an entry for each run that is under way
+        self._closed_stats: dict[str, Any] | None = None
         self.program = builder.build(assigned)
         self._run = residence.returning(self.program)
-        self.pieces = builder.pieces
-        self._feeds = Feeds(source, residence.adopters)
+        self.pieces = [*builder.pieces.values()]
+        self._feeds: Callable[[Feed], list[Any]] = Feeds(source, residence.adopters)
         self._positions = {name: index for index, name in enumerate(source.graph.outputs)}
 
     @property
@@ -115,7 +117,7 @@ class Session:
 
     def stats(self) -> dict[str, Any]:
         """For each region: its `backend`, the `runs` that this computed, and its `fallback_runs`."""
-        return {"regions": [piece.stats() for piece in self.pieces]}
+        return self._closed_stats or {"regions": [piece.stats() for piece in self.pieces]}
 
     @delays_fork
     def run(
@@ -127,8 +129,16 @@ class Session:
         """The named outputs, or all of them. They belong to the caller."""
         if run_options is not None and getattr(run_options, "terminate", False):
             raise OnnxifiError("The run did not start, since its RunOptions say terminate.")
-        if not output_names:
-            return self._run(*self._feeds(input_feed))
+        if output_names:
+            self._check_names(output_names)
+        self._running.append(None)
+        try:
+            outputs = self._run(*self._feeds(input_feed))
+        finally:
+            self._running.pop()
+        return [outputs[self._positions[n]] for n in output_names] if output_names else outputs
+
+    def _check_names(self, output_names: Sequence[str]) -> None:
         if isinstance(output_names, str):
             raise OnnxifiError(f"Give the output names as a list: [{output_names!r}].")
         for name in output_names:
@@ -137,20 +147,39 @@ class Session:
                     f"The model has no output {name!r}.{suggest(str(name), self._positions)} "
                     f"Its outputs: {', '.join(self._positions)}."
                 )
-        outputs = self._run(*self._feeds(input_feed))
-        return [outputs[self._positions[name]] for name in output_names]
+
+    def close(self) -> None:
+        """Wait for the runs under way, and release all that is compiled and all the weights."""
+        self._feeds = _refuse_run
+        while self._running:
+            time.sleep(0.001)
+        self._closed_stats = self.stats()
+        for each in self._owned:
+            each.close()
+        self.pieces, self._owned = [], []
+        self._run = self.program = Program([], [], [])
+        self.source = replace(self.source, weights={})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def get_inputs(self) -> list[NodeArg]:
+        """The inputs that a run must give."""
         source = self.source
         return [
             _arg(source, v) for v in source.proto.graph.input if v.name not in source.initializers
         ]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default."""
         source = self.source
         return [_arg(source, v) for v in source.proto.graph.input if v.name in source.initializers]
 
     def get_outputs(self) -> list[NodeArg]:
+        """The outputs, in the order in which `run` gives them."""
         return [_arg(self.source, value) for value in self.source.proto.graph.output]
 
     def get_providers(self) -> list[str]:
@@ -158,6 +187,7 @@ class Session:
         return list(dict.fromkeys([*(region.backend for region in self.regions), FALLBACK]))
 
     def get_modelmeta(self) -> ModelMetadata:
+        """What the file says of itself."""
         proto = self.source.proto
         return ModelMetadata(
             proto.producer_name,
@@ -170,23 +200,13 @@ class Session:
         )
 
 
-def load(model: Partition | Source | Model | Cut, *, has_custom_ops: bool = False) -> Cut:
-    """The flat model and its regions, if it has any."""
-    if isinstance(model, Partition):
-        return Cut(model.source, model.regions)
-    if isinstance(model, Model):
-        return Cut(model, [])
-    if isinstance(model, Cut):
-        return model
-    source, offloaded = read(model)
-    if not offloaded:
-        source = lower_trt(source, allow_unknown=has_custom_ops)
-    return Cut(source, unwrap(source, offloaded))
+def _refuse_run(feed: Feed) -> NoReturn:
+    raise OnnxifiError("The session is closed.")
 
 
 def _arg(model: Model, value: onnx.ValueInfoProto) -> NodeArg:
     """What the file declares, with the sizes that inference adds."""
-    inferred = port(model, value.name).type
+    inferred = port(model.types, value.name).type
     shape, found = dims(value.type), dims(inferred)
     if shape is None:
         shape = found
@@ -196,33 +216,3 @@ def _arg(model: Model, value: onnx.ValueInfoProto) -> NodeArg:
         )
     type_ = value.type if is_known(value.type) else inferred
     return NodeArg(value.name, type_text(type_), list(shape or ()))
-
-
-def assign(
-    regions: Sequence[Region], given: Sequence[Backend], engines: Engines, strict: bool
-) -> list[tuple[Region, Backend]]:
-    """Each region with its backend. Those whose backend is missing are left out."""
-    loaded: dict[str, Backend | None] = {}
-    assigned = []
-    for region in regions:
-        named = [backend for backend in given if backend.name == region.backend]
-        named.sort(key=lambda backend: backend.options != region.options)
-        own = Simulator(engines) if region.simulated else region.instance
-        backend = named[0] if named else own
-        if backend is None:
-            key = repr((region.backend, region.options))
-            if key not in loaded:
-                loaded[key] = _installed(region, strict)
-            backend = loaded[key]
-        if backend is not None:
-            assigned.append((region, backend))
-    return assigned
-
-
-def _installed(region: Region, strict: bool) -> Backend | None:
-    try:
-        return from_file(region.backend, region.options)
-    except OnnxifiError as error:
-        problem = f"The model's regions for {region.backend!r} cannot be offloaded: {error}"
-    complain(problem, "they run on the fallback", strict=strict)
-    return None

@@ -11,12 +11,14 @@ import onnx_ir as ir
 
 from onnxifi_backends.onnxifi import abi
 from onnxifi_backends.onnxifi.device import Device
-from onnxifi_py import Backend, Compiled, OnnxifiError, Subgraph, standard_ops
+from onnxifi_py import Backend, Compiled, OnnxifiError, Refusal, Subgraph, standard_ops
 
 _STAND_IN = 16  # for a size that is open, when one node is asked about
 
 
 class Onnxifi(Backend):
+    """One of the backends that such a library offers."""
+
     name = "onnxifi"
     shapes = "fixed"  # the caller allocates the outputs
     reentrant = True
@@ -54,6 +56,7 @@ class Onnxifi(Backend):
         return {op for op in standard_ops() if op.rpartition("::")[0] in self._opsets}
 
     def why_unsupported(self, node: ir.Node) -> str | None:
+        """Ask the library about a model of this node alone."""
         values = {str(v.name): v for v in (*node.inputs, *node.outputs) if v and v.name}
         if any(item.type == ir.AttributeType.GRAPH for item in node.attributes.values()):
             return "it has a body"
@@ -73,7 +76,7 @@ class Onnxifi(Backend):
         refusal = self._refusal(onnx.helper.make_model(graph, opset_imports=opsets))
         exact = all(v.shape is not None and v.shape.is_static() for v in values.values())
         # A complaint about made-up sizes says nothing. The region is asked about with real ones.
-        return refusal if refusal and (exact or "shape" not in refusal) else None
+        return refusal if refusal and (exact or refusal.code != "open-shape") else None
 
     def _port(self, value: ir.Value) -> onnx.ValueInfoProto:
         symbolic = self._device.information["capabilities"] & abi.SYMBOLIC_SIZES
@@ -89,11 +92,12 @@ class Onnxifi(Backend):
             str(value.name), int(value.dtype or 0), None if value.shape is None else sizes
         )
 
-    def _refusal(self, model: onnx.ModelProto) -> str | None:
+    def _refusal(self, model: onnx.ModelProto) -> Refusal | None:
         try:
             self._device.check(self._serialized(model))
         except abi.StatusError as error:
-            return f"the library answers: {error.meaning}"
+            code = "open-shape" if error.is_about_shapes else "limit"
+            return Refusal(f"the library answers: {error.meaning}", code)
         return None
 
     def _serialized(self, model: onnx.ModelProto) -> bytes:
@@ -110,13 +114,15 @@ class Onnxifi(Backend):
         return sent.SerializeToString()
 
     def why_not_region(self, subgraph: Subgraph) -> str | None:
+        """The caller allocates the outputs, so their shapes must be known."""
         try:
             _outputs(subgraph)
         except ValueError as error:
-            return str(error)
+            return Refusal(str(error), "open-shape")
         return self._refusal(subgraph.skeleton)
 
     def compile(self, subgraph: Subgraph) -> Compiled:
+        """Initialise a graph, with the weights passed as descriptors."""
         outputs, names = _outputs(subgraph), list(subgraph.inputs)
         weights = {
             tensor.name: subgraph.weights[tensor.name].numpy()

@@ -54,6 +54,8 @@ STATUSES = {
 
 
 class TensorDescriptor(ctypes.Structure):
+    """onnxTensorDescriptorV1."""
+
     _fields_ = (
         ("tag", c_int32),
         ("name", c_char_p),
@@ -66,6 +68,8 @@ class TensorDescriptor(ctypes.Structure):
 
 
 class MemoryFence(ctypes.Structure):
+    """onnxMemoryFenceV1."""
+
     _fields_ = (("tag", c_int32), ("type", c_uint64), ("event", c_void_p))  # type 0 is an event
 
 
@@ -89,7 +93,10 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 
 
 class StatusError(RuntimeError):
+    """A function of the library returned this status."""
+
     def __init__(self, function: str, status: int) -> None:
+        self.is_about_shapes = status in (0x10B, 0x205, 0x302)
         self.meaning = STATUSES.get(status, "an unknown status")
         super().__init__(f"{function} returned {self.meaning} (0x{status:04X})")
 

@@ -32,6 +32,8 @@ _changing_options = threading.Lock()
 
 
 class OnnxRuntime(Backend):
+    """With a `provider`, it takes only what that provider computes itself."""
+
     name = "onnxruntime"
     reentrant = True
     shapes = "open"
@@ -58,6 +60,7 @@ class OnnxRuntime(Backend):
                 "sess_options must be a SessionOptions, with any custom ops registered in it."
             )
         self.widens_float16 = self._provider is None
+        self.precision = self._provider.precision if self._provider else "f32"
         self._given_options = sess_options
         self._providers = providers.split(",") if isinstance(providers, str) else providers
         single = isinstance(custom_ops, str | os.PathLike)
@@ -67,11 +70,13 @@ class OnnxRuntime(Backend):
         return _ops()
 
     def why_not_at_cut(self, value: ir.Value) -> str | None:
+        """Its own kernels take any value of known type."""
         if self._provider:
             return super().why_not_at_cut(value)
         return None if value.type else "a value of unknown type"
 
     def why_not_region(self, subgraph: Subgraph) -> str | Mapping[str, str] | None:
+        """Only a session shows what it takes."""
         try:  # a provider's share depends on the optimisations
             session, _ = self._session(subgraph, optimise=bool(self._provider))
         except Exception as error:
@@ -79,6 +84,7 @@ class OnnxRuntime(Backend):
         return self._provider.left_to_cpu(session, subgraph) if self._provider else None
 
     def compile(self, subgraph: Subgraph) -> Compiled:
+        """Fails if a provider would leave a node to the processor."""
         session, memory = self._session(subgraph)
         if self._provider and (left := self._provider.left_to_cpu(session, subgraph)):
             raise RuntimeError(left if isinstance(left, str) else min(left.values()))
@@ -93,6 +99,7 @@ class OnnxRuntime(Backend):
 
     @staticmethod
     def session_options(threads: int) -> Any:
+        """New options for so many threads, for callers that may not import onnxruntime."""
         return new_options(threads)
 
     @staticmethod
@@ -115,7 +122,7 @@ class OnnxRuntime(Backend):
         options: Any = self._given_options if shared else self._options(subgraph, optimise)
         exact = _set_by_default(options, EXACT_PRODUCTS, "1") == "1"
         on_cpu = not self._provider and self._providers in (None, [], CPU)
-        if on_cpu and any(n.op in ("GRU", "LSTM") for top in subgraph.members for n in top.walk()):
+        if on_cpu and subgraph.ops & {"GRU", "LSTM"}:
             refuse_empty_batches(model.graph)
         if exact and on_cpu and onnx.TensorProto.INT8 in subgraph.element_types and saturates():
             make_unsigned(model.graph, subgraph)
@@ -143,8 +150,8 @@ class OnnxRuntime(Backend):
         if any(_is_fused_wrongly(node, subgraph) for node in model.graph.node):
             disabled.append("QDQSelectorActionTransformer")
         files: dict[str, np.ndarray] = {}
-        for tensor in () if whole else model.graph.initializer:
-            if weight := subgraph.weights.get(tensor.name):
+        for tensor in model.graph.initializer:
+            if not whole and (weight := subgraph.weights.get(tensor.name)):
                 files[name := f"weight{len(files)}"] = weight.raw()
                 tensor.external_data.add(key="location", value=name)
         if files:
@@ -210,7 +217,7 @@ def _is_fused_wrongly(node: onnx.NodeProto, subgraph: Subgraph) -> bool:
     """Its integer kernels take one scale for an activation, and count a pool's last window wrongly."""
     if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
         has_several = any(size != 1 for size in subgraph.shape(node.input[1]) or ())
-        return has_several and node.input[0] not in subgraph.source.constants
+        return has_several and node.input[0] not in subgraph.constants
     switches = (item.name for item in node.attribute if item.i)
     return node.op_type == "AveragePool" and {"ceil_mode", "count_include_pad"}.issubset(switches)
 

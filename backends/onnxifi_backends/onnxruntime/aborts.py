@@ -10,6 +10,7 @@ _NOT_EMPTY = {"GRU": ([-1, 0, 0], [0, -1, 0]), "LSTM": ([-1, 0, 0],)}
 
 
 def refuse_empty_batches(graph: onnx.GraphProto) -> None:
+    """Put a Reshape that fails on an empty batch before each LSTM and GRU, in place."""
     for index, node in reversed(list(enumerate(graph.node))):
         for body in (item.g for item in node.attribute if item.HasField("g")):
             refuse_empty_batches(body)

@@ -29,6 +29,16 @@ _TENSORRT_SWITCHES = (
     *("_enable", "_fallback", "_subgraphs", "_log", "_compatible", "_model"),
     *("_native_calibration_table", "_engine_build", "_timing_cache"),
 )
+_PRECISION_SWITCHES = {
+    "trt_bf16_enable": "bf16",
+    "migraphx_bf16_enable": "bf16",
+    "trt_fp16_enable": "f16",
+    "migraphx_fp16_enable": "f16",
+    "enable_htp_fp16_precision": "f16",
+    "use_tf32": "tf32",
+}
+_PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
+_USUAL_PRECISION = {"CoreML": "f16", "OpenVINO": "f16", "QNN": "f16", "Tensorrt": "tf32"}
 _IN_WORDS = {"0": "False", "1": "True"}
 _OPTIMISES_ITSELF = ("OpenVINOExecutionProvider",)
 # These leave shape arithmetic to the host on purpose, inside a region.
@@ -40,6 +50,8 @@ _SIZES = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
 
 
 class Provider:
+    """A provider with its options. Making one checks that it starts."""
+
     def __init__(self, written: str, options: Mapping[str, str]) -> None:
         self._options = {key: str(value) for key, value in options.items()}
         if library := self._options.pop("library", None):
@@ -69,6 +81,24 @@ class Provider:
             k: v for k, v in self._options.items() if k in PLAIN_OPTIONS
         }
         self._check_that_it_starts()
+
+    @property
+    def precision(self) -> str:
+        """What it computes float32 models in, by its options and its defaults."""
+        settings = _DEFAULTS.get(self.name, {}) | self._options
+        for key, precision in _PRECISION_SWITCHES.items():
+            if settings.get(key, "0").lower() in ("1", "true"):
+                return precision
+        if (written := settings.get("precision", "").lower()) in _PRECISIONS:
+            return _PRECISIONS[written]
+        on_cpu = (
+            settings.get("MLComputeUnits") == "CPUOnly" or settings.get("backend_type") == "cpu"
+        )
+        if on_cpu or (
+            self.name in _OPTIMISES_ITSELF and settings.get("device_type", "CPU") == "CPU"
+        ):
+            return "f32"
+        return _USUAL_PRECISION.get(self.name.removesuffix(_SUFFIX), "f32")
 
     def _check_that_it_starts(self) -> None:
         """onnxruntime only logs that a provider's libraries are missing, and goes on without it."""

@@ -13,6 +13,8 @@ import onnxruntime as ort
 
 
 class Runner:
+    """A session as a function of positional arrays."""
+
     def __init__(self, session: Any, keep_alive: object, graph: onnx.GraphProto) -> None:
         self._session = session
         self._run = session._sess.run  # `run` less its checks of the feed, which Session has made

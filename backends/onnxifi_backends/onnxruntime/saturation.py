@@ -34,6 +34,7 @@ _NEED_UNSIGNED_DATA = ("QGemm", "QLinearConv", "QLinearMatMul")  # to take unsig
 
 @cache
 def saturates() -> bool:
+    """Whether this processor has the fault, by one trial."""
     model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 13]>
         g (uint8[2, 2] a, int8[2, 2] b) => (int32[2, 2] y) { y = MatMulInteger(a, b) }""")
     feed = {"a": np.full((2, 2), 255, np.uint8), "b": np.full((2, 2), 127, np.int8)}
@@ -50,7 +51,7 @@ def make_unsigned(graph: onnx.GraphProto, subgraph: Subgraph) -> None:
             continue
         first = node.input[0]
         if node.op_type == "DequantizeLinear" and (
-            first in quantised or first in subgraph.source.constants or subgraph.standby
+            first in quantised or first in subgraph.constants or subgraph.standby
         ):
             continue  # the optimiser converts these itself, or fuses nothing
         if (

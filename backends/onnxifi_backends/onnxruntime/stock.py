@@ -15,6 +15,7 @@ CPU = ["CPUExecutionProvider"]
 
 
 def new_options(threads: int = 0, *, optimise: bool = True) -> Any:
+    """SessionOptions that log nothing."""
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = FATAL, threads
     if not optimise:
@@ -24,6 +25,7 @@ def new_options(threads: int = 0, *, optimise: bool = True) -> Any:
 
 
 def new_session(model: onnx.ModelProto, options: Any, providers: Any = CPU, **more: Any) -> Any:
+    """A session that raises where onnxruntime would change providers in silence."""
     data = model.SerializeToString()
     return keep_after_fork(
         InferenceSession(data, options, providers, enable_fallback=False, **more)

@@ -27,6 +27,7 @@ from onnxifi_py import (
     DeclinedError,
     OnnxifiError,
     OnnxifiWarning,
+    Refusal,
     Subgraph,
     suggest,
 )
@@ -40,6 +41,8 @@ _CAPABILITY = {"f32": "FP32", "bf16": "BF16", "f16": "FP16"}
 
 
 class OpenVino(Backend):
+    """One of OpenVINO's devices, at one precision."""
+
     name = "openvino"
     saved_options = ("device", "precision")
     reentrant = True
@@ -82,9 +85,10 @@ class OpenVino(Backend):
         return rules.OPS
 
     def why_unsupported(self, node: ir.Node) -> str | None:
-        return rules.why_not(node)
+        return Refusal.of(rules.why_not(node), "limit")
 
     def why_not_region(self, subgraph: Subgraph) -> str | None:
+        """Convert it without its weights, and query the device."""
         try:
             model = convert(core(), subgraph, with_weights=False).model
             taken = core().query_model(model, self.device, self._config)
@@ -96,6 +100,7 @@ class OpenVino(Backend):
         return None
 
     def compile(self, subgraph: Subgraph) -> Compiled:
+        """Convert it, repair it, add the run-time checks, and compile that."""
         return Renewing(partial(self._compile, subgraph))
 
     def _settings(self, threads: int) -> dict[str, object]:
@@ -137,6 +142,7 @@ class OpenVino(Backend):
         return repr((ov.get_version(), device, self._config, os.cpu_count()))
 
     def dump(self, compiled: Compiled) -> bytes:
+        """The exported model, then its Ports as JSON, then their length."""
         assert isinstance(compiled, Renewing)
         if not compiled.runner.ports.exportable:
             raise DeclinedError("an exported LSTM, GRU or RNN forgets which axis is time")
@@ -155,6 +161,7 @@ class OpenVino(Backend):
 
     @classmethod
     def candidates(cls) -> list[Backend]:
+        """The processor in float32, and in its best narrower type."""
         capabilities = core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         precisions = [
             name for name, capability in _CAPABILITY.items() if capability in capabilities

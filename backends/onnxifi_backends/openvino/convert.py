@@ -15,7 +15,7 @@ import openvino as ov
 
 from onnxifi_backends.openvino.quantization import Lowering
 from onnxifi_backends.openvino.sizes import pin_broadcast_sizes
-from onnxifi_py import Subgraph
+from onnxifi_py import Subgraph, spell_out_defaults
 
 _T = ir.DataType
 TYPES = {
@@ -38,6 +38,8 @@ TYPES = {
 
 @dataclass(frozen=True)
 class Converted:
+    """An OpenVINO model, and how it relates to its subgraph."""
+
     model: Any
     positions: list[int]  # of each of its inputs among the subgraph's
     memory: list[np.ndarray]  # that its constants point into, and do not keep alive
@@ -70,7 +72,7 @@ def convert(
                 onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
             )
             del graph.initializer[index]
-    _spell_out_defaults(proto)
+    _spell_out_attributes(proto)
     _spell_out_bounds(proto, subgraph)
     for value in graph.output:
         value.ClearField("type")  # or the reader would convert to it, and hide a disagreement
@@ -93,17 +95,12 @@ def convert(
     return Converted(model, positions, memory)
 
 
-def _spell_out_defaults(model: onnx.ModelProto) -> None:
+def _spell_out_attributes(model: onnx.ModelProto) -> None:
     """The reader has defaults of its own for some attributes, such as RoiAlign's sampling_ratio."""
     version = next(opset.version for opset in model.opset_import if not opset.domain)
     for node in model.graph.node:
-        if not node.domain and onnx.defs.has(node.op_type, version):
-            given = {item.name for item in node.attribute}
-            formals = onnx.defs.get_schema(node.op_type, version).attributes
-            defaults = (
-                formal.default_value for name, formal in formals.items() if name not in given
-            )
-            node.attribute.extend(default for default in defaults if default.type)
+        if not node.domain:
+            spell_out_defaults(node, version)
 
 
 def _spell_out_bounds(model: onnx.ModelProto, subgraph: Subgraph) -> None:

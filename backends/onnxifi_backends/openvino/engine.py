@@ -19,6 +19,7 @@ _forked = False
 
 @cache
 def core() -> Any:
+    """This process's one Core."""
     return keep_after_fork(ov.Core())
 
 

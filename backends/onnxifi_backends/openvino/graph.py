@@ -19,10 +19,12 @@ COMPARISONS = frozenset("Equal Greater GreaterEqual Less LessEqual NotEqual".spl
 
 
 def is_float(value: Any) -> bool:
+    """Whether the value's elements are floating-point."""
     return bool(value.get_element_type().is_real())
 
 
 def rank(value: Any) -> int:
+    """The value's number of axes."""
     return int(value.get_partial_shape().rank.get_length())
 
 

@@ -83,6 +83,7 @@ class _Facts:
 
 
 def why_inexact(node: ir.Node) -> str | None:
+    """The reason, if the node's integers may be too large for the engine to compute exactly."""
     integers = [v for v in (*_data_inputs(node), *node.outputs) if v.name and _is_integer(v)]
     if not integers or any(word in node.op_type for word in _QUANTISED):
         return None

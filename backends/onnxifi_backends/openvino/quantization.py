@@ -25,6 +25,8 @@ _IDLE = np.array(-np.inf, np.float32)  # the optimiser moves nothing past a Max 
 
 
 class Lowering:
+    """Rewrites one graph's QuantizeLinear and DequantizeLinear nodes into forms that are exact."""
+
     def __init__(self, graph: onnx.GraphProto, subgraph: Subgraph, integer_kernels: bool) -> None:
         self._graph, self._subgraph = graph, subgraph
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
@@ -44,6 +46,7 @@ class Lowering:
         self._for_kernels: dict[str, str] = {}  # as uint8, from the engine's own quantizer
 
     def apply(self) -> None:
+        """Change the graph in place."""
         for node in self._graph.node:
             if node.op_type == "QuantizeLinear" and not self._ends_product(node):
                 self._quantize(node)

@@ -20,12 +20,15 @@ _NORMALISED = 2.0**8
 
 
 class Range(NamedTuple):
+    """An interval that holds all of a value's elements."""
+
     low: float
     high: float
     norm: int = 0  # 1 for a statistic of a tensor, such as its variance; -1 for the inverse of one
 
     @property
     def size(self) -> float:
+        """The largest magnitude in it."""
         return max(-self.low, self.high)
 
 

@@ -26,6 +26,7 @@ _CHANNELS_LAST = ("Convolution", "BackpropData", "Pool", "Interpolate")
 
 
 def repair(model: Any) -> None:
+    """Replace each op that the engine computes wrongly, in place."""
     ordered = model.get_ordered_ops()
     moves_channels = any(op.get_type_name().endswith(_CHANNELS_LAST) for op in ordered)
     repairs = _REPAIRS | ({"Broadcast": _broadcast, "Tile": _tile} if moves_channels else {})

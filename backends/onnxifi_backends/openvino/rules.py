@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxifi_backends.openvino.convert import TYPES
 from onnxifi_backends.openvino.integers import why_inexact
-from onnxifi_py import attribute
+from onnxifi_py import Refusal, attribute
 
 # What its ONNX reader converts, less control flow (Session offloads the bodies instead), sequences,
 # random ops (which would draw other numbers from the same seed), and the ops that it gets wrong
@@ -62,6 +62,7 @@ _RULES: dict[str, list[Rule]] = {}
 
 
 def why_not(node: ir.Node) -> str | None:
+    """The first reason to decline the node."""
     if node.graph is not None and _is_dynamically_quantised(node.graph):
         return "a dynamically quantised model stays whole, since it amplifies rounding"
     for value in (*node.inputs, *node.outputs):
@@ -147,7 +148,7 @@ def _attention(node: ir.Node) -> str | None:
     if _input(node, 4) is not None and attribute(node, "is_causal"):
         return "a causal mask with a past is aligned wrongly"
     if any(_rank(node, index) == 4 and _is_open(node, index, 1) for index in (0, 1)):
-        return "a dynamic number of heads"
+        return Refusal("a dynamic number of heads", "open-shape")
     return None
 
 
@@ -169,7 +170,11 @@ def _pooling(node: ir.Node) -> str | None:
 
 @_rule("LRN", "RoiAlign")
 def _needs_second_dimension(node: ir.Node) -> str | None:
-    return "a dynamic second dimension" if _is_open(node, node.op_type == "RoiAlign", 1) else None
+    return (
+        Refusal("a dynamic second dimension", "open-shape")
+        if _is_open(node, node.op_type == "RoiAlign", 1)
+        else None
+    )
 
 
 @_rule("Range")
@@ -180,7 +185,7 @@ def _range(node: ir.Node) -> str | None:
 @_rule("Split")
 def _split(node: ir.Node) -> str | None:
     if attribute(node, "num_outputs") and _is_open(node, 0, attribute(node, "axis")):
-        return "a dynamic length may not divide evenly"
+        return Refusal("a dynamic length may not divide evenly", "open-shape")
     return None
 
 
@@ -318,5 +323,5 @@ def _conv_integer(node: ir.Node) -> str | None:
 def _conv_transpose(node: ir.Node) -> str | None:
     shape = node.inputs[0].shape if node.inputs[0] is not None else None
     if attribute(node, "auto_pad").startswith("SAME") and not (shape and shape.is_static()):
-        return "automatic padding of a dynamic shape is left out"
+        return Refusal("automatic padding of a dynamic shape is left out", "open-shape")
     return None

@@ -67,6 +67,8 @@ def compile_model(model: Any, device: str, settings: object) -> tuple[Any, list[
 
 
 class Ports(NamedTuple):
+    """What a Runner must know beside the compiled model. It is stored with that."""
+
     positions: list[int]  # of each of the engine's inputs among the region's
     passed_on: list[int | None]  # for each output that is just one of the engine's inputs, which
     limits: list[tuple[float, str]]  # of each figure in the output after the region's, and why
@@ -75,6 +77,8 @@ class Ports(NamedTuple):
 
 
 class Runner:
+    """One inference request. It declines a run whose checks fail."""
+
     def __init__(self, compiled: Any, ports: Ports, memory: object) -> None:
         self.compiled = compiled
         keep_after_fork(self)

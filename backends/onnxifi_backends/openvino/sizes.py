@@ -71,6 +71,7 @@ def _opset(subgraph: Subgraph) -> int:
 
 
 def pin_sizes(model: Any) -> None:
+    """Make each size that a kernel would trust fail when it does not fit, in place."""
     for op in model.get_ordered_ops():
         if pin := _PINS.get(op.get_type_name()):
             pin(op)

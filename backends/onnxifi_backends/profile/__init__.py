@@ -9,14 +9,21 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxifi_backends.profile.parse import read_profile
-from onnxifi_py import Backend, Compiled, Session, Subgraph, op_name
+from onnxifi_py import Simulator, op_name
 
 
-class Profile(Backend):
+class Profile(Simulator):
+    """Takes what its file allows."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = f"profile:{Path(path).stem}"
         self._rules = read_profile(Path(path))
         self.opset = self._rules.opset
+        if not any(
+            rule.limits_anything for rule in (self._rules.default, *self._rules.ops.values())
+        ):
+            # A plain list of ops need not be shown any node.
+            self.why_unsupported = super().why_unsupported  # type: ignore[method-assign]
 
     def supported_ops(self) -> Collection[str]:
         return self._rules.ops.keys()
@@ -31,24 +38,19 @@ class Profile(Backend):
         return self._rules.ops.get(op_name(node), self._rules.default).why_not(node)
 
     def why_not_at_cut(self, value: ir.Value) -> str | None:
+        """The fallback takes any value."""
         return None
-
-    def overrides(self, hook: str) -> bool:
-        if hook == "why_unsupported":  # a plain list need not be shown any node
-            rules = (self._rules.default, *self._rules.ops.values())
-            return any(rule.limits_anything for rule in rules)
-        return super().overrides(hook)
-
-    def compile(self, subgraph: Subgraph) -> Compiled:
-        session, names = Session(subgraph.model), subgraph.inputs
-        return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))
 
 
 class Nnapi(Profile):
+    """Android's Neural Networks API."""
+
     def __init__(self) -> None:
         super().__init__(Path(__file__).with_name("nnapi.toml"))
 
 
 class CoreMl(Profile):
+    """Apple's Core ML, as an ML Program."""
+
     def __init__(self) -> None:
         super().__init__(Path(__file__).with_name("coreml.toml"))

@@ -22,6 +22,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Rules:
+    """All that a profile says."""
+
     default: Rule
     ops: dict[str, Rule]
     opset: tuple[int, int] | None = None
@@ -30,6 +32,7 @@ class Rules:
 
 
 def read_profile(path: Path) -> Rules:
+    """Read a TOML profile or a plain list of ops."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise OnnxifiError(f"it is over {MAX_BYTES >> 20} MB, which is the limit")

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxifi_py import attribute
+from onnxifi_py import Refusal, attribute
 
 _QUANTIZERS = ("DequantizeLinear", "QuantizeLinear")
 
@@ -25,6 +25,7 @@ class Operand:
     bounds: dict[str, float]  # on its elements, which must then be constant
 
     def objections(self, label: str, value: ir.Value) -> Iterator[str]:
+        """Each limit that the value breaks."""
         rank = "unknown" if value.shape is None else len(value.shape)
         if self.ranks and rank not in self.ranks:
             yield f"input {label} has rank {rank}, not {' or '.join(map(str, self.ranks))}"
@@ -39,6 +40,8 @@ class Operand:
 
 @dataclass(frozen=True)
 class Rule:
+    """The limits on one op."""
+
     static_shapes: bool = False
     quantized: bool = False
     types: frozenset[ir.DataType] | None = None
@@ -51,10 +54,12 @@ class Rule:
 
     @property
     def limits_anything(self) -> bool:
+        """Whether it could decline any node."""
         return self != Rule()
 
-    def why_not(self, node: ir.Node) -> str | None:
-        return next(self._objections(node), None)
+    def why_not(self, node: ir.Node) -> Refusal | None:
+        """Its first objection to the node."""
+        return Refusal.of(next(self._objections(node), None), "limit")
 
     def _objections(self, node: ir.Node) -> Iterator[str]:
         for name, allowed in self.attributes.items():
@@ -68,7 +73,8 @@ class Rule:
             if value is None:
                 continue
             if value.const_value is None and (index in self.constant or label in self.constant):
-                yield f"input {label} is not constant"
+                code = "open-shape" if formal and _is_setting(formal) else "limit"
+                yield Refusal(f"input {label} is not constant", code)
             if isinstance(label, str) and label in self.input:
                 yield from self.input[label].objections(label, value)
             # A constant shape or list of axes is a setting of the op, not data for the device.
@@ -79,7 +85,8 @@ class Rule:
                 yield from self._operand_objections(node, value)
         reasons = [choice.why_not(node) for choice in self.either]
         if reasons and all(reasons):
-            yield ", and ".join(map(str, reasons))
+            is_open = any(reason and reason.code == "open-shape" for reason in reasons)
+            yield Refusal(", and ".join(map(str, reasons)), "open-shape" if is_open else "limit")
 
     def _operand_objections(self, node: ir.Node, value: ir.Value) -> Iterator[str]:
         """Under `quantized` the device sees no floats, so the limits hold for their codes."""
@@ -110,7 +117,7 @@ class Rule:
             yield f"type {type_name(value.dtype) if value.dtype else 'unknown'} is not allowed"
         shape = value.shape
         if self.static_shapes and (shape is None or not shape.is_static()):
-            yield "dynamic shape"
+            yield Refusal("dynamic shape", "open-shape")
         if self.max_rank is not None and (shape is None or len(shape) > self.max_rank):
             yield f"rank {'unknown' if shape is None else len(shape)}, limit {self.max_rank}"
         if self.max_dim is not None and any(
@@ -120,6 +127,7 @@ class Rule:
 
 
 def type_name(dtype: ir.DataType) -> str:
+    """An element type as profiles spell it."""
     return "string" if dtype == ir.DataType.STRING else dtype.numpy().name
 
 

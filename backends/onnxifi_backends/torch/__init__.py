@@ -16,6 +16,7 @@ from onnxifi_py import (
     DeviceTensor,
     OnnxifiError,
     OnnxifiWarning,
+    Refusal,
     Subgraph,
     in_forked_child,
     suggest,
@@ -42,6 +43,8 @@ in_forked_child(partial(torch.set_num_threads, 1))
 
 
 class Torch(Backend):
+    """One of PyTorch's devices, at one precision."""
+
     name = "torch"
     saved_options = ("device", "precision", "compile")
     reentrant = True
@@ -68,11 +71,11 @@ class Torch(Backend):
             self.precision = "f32"
         self.fp8_products = generation >= (8, 9)
         self.memory = f"torch {self._device}"
-        # For each model, the constants that any of its compiled regions still holds.
-        self._constants: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
+        # For each model and precision, the constants that any of its compiled regions still holds.
+        self._constants: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {"fp8_products": self.fp8_products, "overlay": self.overlay, "opset": self.opset}
+        state = {"fp8_products": self.fp8_products, "opset": self.opset}
         return type(self), (self.device, self.precision, self._compiles), state
 
     @property
@@ -92,18 +95,18 @@ class Torch(Backend):
         types = {value.dtype for value in (*node.inputs, *node.outputs) if value is not None}
         if self._device.type == "mps" and types & {_T.DOUBLE, *ops.FP8}:
             return "this device has no float64 or FP8"
-        return ops.why_not(node)
+        return Refusal.of(ops.why_not(node), "limit")
 
     def compile(self, subgraph: Subgraph) -> Compiled:
+        """Turn the nodes into calls, fuse them, and put the constants on the device."""
         # Where the model has 16-bit values of its own, they could not be told from narrowed ones.
         has_own = subgraph.element_types & {_T.FLOAT16, _T.BFLOAT16}
         narrow = None if has_own else _NARROW[self.precision]
         calls = calls_of(subgraph, self._device, narrow, fp8_products=self.fp8_products)
-        shared = self._constants.setdefault(subgraph.source, {})
         return Runner(
             subgraph,
             Plan(subgraph, calls, self._device, narrow),
-            shared.setdefault(narrow, weakref.WeakValueDictionary()),
+            self._constants.setdefault((subgraph.origin, narrow), weakref.WeakValueDictionary()),
             tf32=self.precision == "tf32",
             compiles=self._compiles,
         )
@@ -113,6 +116,7 @@ class Torch(Backend):
 
     @classmethod
     def candidates(cls) -> list[Backend]:
+        """The best device that is here, in each precision that it gains from."""
         kind = _found("").type
         precisions = {"cuda": ("f32", "f16", "bf16"), "mps": ("f32", "f16")}.get(kind, ("f32",))
         return [cls(kind, precision) for precision in precisions]
@@ -126,7 +130,9 @@ def _found(written: str) -> torch.device:
     here = [f"{kind}:{index}" for kind, count in counts.items() for index in range(count)]
     name = written if ":" in written else f"{written}:0" if written else here[0]
     if name not in here:
-        build = " This build of PyTorch has no CUDA." * ("cuda" in name and not torch.version.cuda)
+        build = ""
+        if "cuda" in name and not torch.version.cuda:
+            build = " This build of PyTorch has no CUDA."
         if "cuda" in name and torch.cuda.device_count() > gpus:
             build = " CUDA cannot start. The driver may be too old for this build of PyTorch."
         raise OnnxifiError(

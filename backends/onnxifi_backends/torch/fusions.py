@@ -17,14 +17,10 @@ Fusion = Callable[[Region, str, Bound], list[Call] | None]
 
 
 def fusions(fp8_products: bool) -> Iterator[tuple[str, Fusion]]:
-    for left, right in (
-        itertools.product(
-            ("{}", "Cast({})"),
-            ("{}", "Cast({})", "turned := Transpose({})", "turned := Transpose(Cast({}))"),
-        )
-        if fp8_products
-        else ()
-    ):
+    """Each pattern with the function that fuses a match of it."""
+    lefts = ("{}", "Cast({})") if fp8_products else ()
+    rights = ("{}", "Cast({})", "turned := Transpose({})", "turned := Transpose(Cast({}))")
+    for left, right in itertools.product(lefts, rights):
         a = left.format("da := DequantizeLinear(a, a_scale, ...)")
         b = right.format("db := DequantizeLinear(b, b_scale, ...)")
         yield f"Add(product := MatMul({a}, {b}), bias)", _fp8_product

@@ -18,6 +18,8 @@ from onnxifi_py import Subgraph, attribute, op_name
 
 @dataclass(frozen=True)
 class Call:
+    """An op's function, with the names of its operands and results."""
+
     op: Op
     inputs: Sequence[str]
     outputs: Sequence[str]
@@ -29,6 +31,8 @@ Bound = dict[str, str]  # the values that a pattern names
 
 
 class Region:
+    """A subgraph's calls, by their first result, before any fusion."""
+
     def __init__(
         self, subgraph: Subgraph, device: torch.device, narrow: torch.dtype | None
     ) -> None:
@@ -71,13 +75,16 @@ class Region:
         return call
 
     def dtype(self, name: str) -> torch.dtype | None:
+        """A value's type, if torch has it."""
         return DTYPES.get(ir.DataType(self.subgraph.element_type(name)))
 
     def scalar(self, name: str) -> float | None:
+        """The number in a constant of rank 0."""
         tensor = self.stored.get(name)
         return None if tensor is None or tensor.dims else onnx.numpy_helper.to_array(tensor).item()
 
     def are(self, bound: Bound, **numbers: float) -> bool:
+        """Whether the values that a pattern named are these constants."""
         found = (self.scalar(bound[name]) or 0 for name in numbers)
         return all(
             math.isclose(a, b, rel_tol=1e-6) for a, b in zip(found, numbers.values(), strict=True)
@@ -91,4 +98,5 @@ class Region:
         return False
 
     def rank(self, name: str) -> int | None:
+        """A constant's rank."""
         return len(self.stored[name].dims) if name in self.stored else None

@@ -28,11 +28,14 @@ def own_stream(owner: Replay) -> torch.cuda.Stream:
 
 
 def has_room(device: torch.device) -> bool:
+    """Whether the device has the memory for another CUDA graph."""
     free, total = torch.cuda.mem_get_info(device)
     return bool(free > _SPARE * total)
 
 
 class Replay:
+    """A function captured as a CUDA graph, for inputs of one shape."""
+
     def __init__(
         self,
         program: Callable[..., Sequence[Tensor]],

@@ -33,6 +33,7 @@ class Runner:
         compiles: bool,
     ) -> None:
         self._plan, self._compiles = plan, compiles
+        self._shared = shared  # which lasts as long as a region holds it
         self._settings = partial(as_asked, plan.device.type, tf32)
         self._homes = [HOST if name in plan.host else plan.device for name in subgraph.inputs]
         self._stays = [

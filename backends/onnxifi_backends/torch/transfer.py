@@ -38,6 +38,7 @@ def upload(value: Any, device: torch.device) -> Tensor:
 
 
 def download(tensor: Tensor) -> np.ndarray:
+    """The tensor as an array on the host."""
     if tensor.is_cuda:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST, pin_memory=True)
         tensor = pinned.copy_(tensor).clone()  # so that a caller never hoards pinned memory
@@ -48,6 +49,7 @@ def download(tensor: Tensor) -> np.ndarray:
 
 
 def wrapped(tensor: Tensor) -> DeviceTensor:
+    """The tensor as a DeviceTensor."""
     if tensor.dtype not in _NUMPY:
         raise TypeError(f"it is {tensor.dtype}")
     return DeviceTensor(tensor, _NUMPY[tensor.dtype], tuple(tensor.shape), download)

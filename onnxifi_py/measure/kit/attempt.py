@@ -10,7 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxifi_py.backend.contract import Backend, Compiled
+from onnxifi_py.backend.contract import Compiled
+from onnxifi_py.backend.executable import Executable
+from onnxifi_py.backend.handle import Handle
+from onnxifi_py.backend.outputs import why_not_outputs, why_not_tensor
 from onnxifi_py.errors import DeclinedError, gist
 from onnxifi_py.measure.error import error
 from onnxifi_py.measure.kit.cases import Case, Results, altered, on_the_fallback
@@ -25,10 +28,8 @@ from onnxifi_py.measure.kit.outcome import (
 )
 from onnxifi_py.model.ops import is_random
 from onnxifi_py.model.subgraph import Subgraph
-from onnxifi_py.model.types import shape_text
 from onnxifi_py.partition.transform import transform
 from onnxifi_py.runtime.feeds import Feed
-from onnxifi_py.runtime.guard import guarded
 
 _THREADS, _CALLS = 4, 40
 
@@ -37,14 +38,15 @@ class _FoundError(Exception):
     """A status and its detail."""
 
 
-def attempt(backend: Backend, case: Case, tolerance: float) -> Finding:
+def attempt(backend: Handle, case: Case, tolerance: float) -> Finding:
+    """Whether the backend takes the case, and if so whether it gets it right."""
     try:
         part = transform(case.model, backend, strict=True)
     except Exception as failure:
-        return Finding(CRASHED, gist(failure).partition(" Without strict")[0])
-    if part.plan.reasons or len(part.regions) != 1:
-        return Finding(DECLINED, next((reasons[0] for reasons in part.plan.reasons.values()), ""))
-    subgraph = part.regions[0].subgraph(part.placer.engines.fold)
+        return Finding(CRASHED, gist(failure))
+    if part.refusals or len(part.regions) != 1:
+        return Finding(DECLINED, next((str(reasons[0]) for reasons in part.refusals.values()), ""))
+    subgraph = part.regions[0].subgraph(part.source)
     trial = _Attempt(backend, subgraph, case, 1e-14 if case.exact else tolerance)
     try:
         return Finding(RIGHT, trial.run())
@@ -57,17 +59,17 @@ def attempt(backend: Backend, case: Case, tolerance: float) -> Finding:
 
 
 class _Attempt:
-    def __init__(self, backend: Backend, subgraph: Subgraph, case: Case, tolerance: float) -> None:
+    def __init__(self, backend: Handle, subgraph: Subgraph, case: Case, tolerance: float) -> None:
         self._backend, self._subgraph, self._case = backend, subgraph, case
         self._tolerance = tolerance
         self.turn = 0
-        self._forms: dict[object, Compiled] = {}
-        self._random = any(is_random(node.proto) for node in subgraph.members)
+        self._forms: dict[object, Executable] = {}
+        self._random = any(map(is_random, subgraph.members))
 
     def _inputs(self, feed: Feed) -> list[Any]:
         return [deepcopy(feed[name]) for name in self._subgraph.inputs]
 
-    def _compiled(self, inputs: Sequence[Any]) -> Compiled:
+    def _compiled(self, inputs: Sequence[Any]) -> Executable:
         subgraph = self._subgraph
         fixed = self._backend.shapes == "fixed" and subgraph.has_open_shapes
         shapes = tuple(value.shape for value in inputs) if fixed else None
@@ -78,8 +80,6 @@ class _Attempt:
                 raise _FoundError(
                     NO_COMPILE, f"{type(failure).__name__}: {gist(failure)}"
                 ) from None
-            if not callable(run):
-                raise _FoundError(NO_COMPILE, f"it returned {type(run).__name__}, not a function")
             self._forms[shapes] = run
         return self._forms[shapes]
 
@@ -95,7 +95,7 @@ class _Attempt:
         case, remark = self._case, ""
         for number, (feed, expected) in enumerate(zip(case.feeds, case.expected, strict=True)):
             self.turn = number
-            run = self._compiled(inputs := self._inputs(feed))
+            run = self._compiled(inputs := self._inputs(feed)).unguarded
             try:
                 outputs = self._call(run, inputs)
                 self._compare(outputs, expected)
@@ -125,10 +125,8 @@ class _Attempt:
 
     def _differences(self, outputs: Any, expected: Results) -> Iterator[str]:
         names = self._subgraph.outputs
-        if not isinstance(outputs, list | tuple):
-            yield f"it returned {type(outputs).__name__}, not a list of arrays"
-        elif len(outputs) != len(names):
-            yield f"it returned {len(outputs)} outputs, not {len(names)}"
+        if problem := why_not_outputs(outputs, len(names)):
+            yield problem
         else:
             for name, result in zip(names, outputs, strict=True):
                 if problem := self._difference(result, expected[name]):
@@ -147,14 +145,8 @@ class _Attempt:
         tolerance = self._tolerance
         if isinstance(wanted, np.ndarray):
             arrays = np.ndarray if self._backend.reentrant else np.ndarray | np.generic
-            if not isinstance(result, arrays):
-                return f"is {type(result).__name__}, not an array"
-            if result.dtype != wanted.dtype and not {result.dtype.kind, wanted.dtype.kind} <= {
-                *"OU"
-            }:
-                return f"has type {result.dtype}, not {wanted.dtype}"
-            if result.shape != wanted.shape:
-                return f"has shape {shape_text(result.shape)}, not {shape_text(wanted.shape)}"
+            if problem := why_not_tensor(result, wanted.dtype, wanted.shape, arrays):
+                return problem
             if wanted.dtype.name in ("float16", "bfloat16"):
                 tolerance = max(tolerance, 1e-2)
         distance = 0 if self._random else error(result, wanted)
@@ -186,7 +178,7 @@ class _Attempt:
         )
         if backend.fingerprint() is not None:
             try:
-                data = self._call(backend.dump, [self._compiled(inputs)], when)
+                data = self._call(self._compiled(inputs).dump, [], when)
             except _FoundError as found:
                 if found.args[0] == NEVER_COMPUTED:  # it declines to store this region
                     return
@@ -196,7 +188,7 @@ class _Attempt:
 
     def _check_threads(self) -> None:
         case, when = self._case, f"from {_THREADS} threads: "
-        run = guarded(self._backend, self._compiled(self._inputs(case.feeds[0])))
+        run = self._compiled(self._inputs(case.feeds[0]))
 
         def once(turn: int) -> None:
             index = turn % len(case.feeds)

@@ -20,6 +20,8 @@ TOLERANCE = 1e-3  # as in ONNX's own runner
 
 @dataclass(frozen=True)
 class Case:
+    """A small model, with feeds and the right results for each."""
+
     name: str
     op: str  # or a pattern
     model: onnx.ModelProto

@@ -59,7 +59,7 @@ def check_backend(
         raise OnnxifiError(f"The timeout must be a number of seconds, not {timeout!r}.")
     tolerance = None if tolerance is None else checked_tolerance(tolerance)
     with contextlib.closing(Worker(backend, timeout)) as worker:
-        name, claimed, patterns, rounds, opset = worker.claims()
+        name, claimed, patterns, is_reduced_precision, opset = worker.claims()
         for op in sorted(op for op in claimed - standard_ops() if "::" not in op):
             if hint := name != FALLBACK and suggest(op, standard_ops()):
                 raise OnnxifiError(f"Backend {name!r} claims {op!r}, which is no ONNX op.{hint}")
@@ -75,7 +75,7 @@ def check_backend(
             pending[case.op].append(case)
         pending |= {text: [*seams.pattern_case(text, n)] for n, text in enumerate(patterns)}
         if tolerance is None:
-            tolerance = _LOWER_PRECISION if rounds else TOLERANCE
+            tolerance = _LOWER_PRECISION if is_reduced_precision else TOLERANCE
         outcomes = []
         for number, (op, tests) in enumerate(pending.items(), 1):
             announce(f"Checking {op} ({number}/{len(pending)})")

@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 
 from onnxifi_py.measure.kit.cases import Case
+from onnxifi_py.model.ops import default_attributes
 from onnxifi_py.model.protos import attributes
 from onnxifi_py.model.types import dims, is_static, numpy_type
 
@@ -73,10 +74,9 @@ def _settings(case: Case) -> dict[str, Any]:
     """Its node's plain attributes, with the defaults."""
     node = case.model.graph.node[0]
     version = next(o.version for o in case.model.opset_import if o.domain == node.domain)
-    formals = onnx.defs.get_schema(node.op_type, version, node.domain).attributes.values()
-    defaults = onnx.NodeProto(attribute=[f.default_value for f in formals if f.default_value.type])
+    defaults = default_attributes(node.op_type, version, node.domain).values()
     found = {}
-    for name, value in (attributes(defaults) | attributes(node)).items():
+    for name, value in (attributes(onnx.NodeProto(attribute=defaults)) | attributes(node)).items():
         items = value if isinstance(value, list) else [value]
         # What an axis means depends on the rank, so its value tells nothing.
         if "ax" not in name.replace("max", "") and all(

@@ -22,6 +22,8 @@ DECLINED, RIGHT, NEVER_COMPUTED, NO_COMPILE, WRONG, CRASHED, HUNG = STATUSES
 
 
 class Finding(NamedTuple):
+    """What came of one attempt."""
+
     status: str
     detail: str
     turn: int = 0  # the request at which it was found
@@ -29,6 +31,8 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
+    """A finding with its case."""
+
     op: str
     type: str
     status: str
@@ -42,6 +46,8 @@ class Outcome:
 
 @dataclass(frozen=True, repr=False)
 class Conformance:
+    """What `check_backend` found."""
+
     backend: str
     tolerance: float
     outcomes: list[Outcome]  # one for each case
@@ -90,6 +96,8 @@ class Conformance:
         return sorted({case.op for case in faulty} - kept)
 
     def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+
         def row(o: Outcome) -> dict[str, str]:
             return {
                 "op": o.op,

@@ -89,7 +89,9 @@ def elementwise_seams(op: str) -> Iterator[Case]:
     nodes += [helper.make_node(op, [inner, "w"][: len(names)], [outer])]
     weights = {"w": _values((20, 30), 9)} if op in _BINARY else {}
     yield from _built(f"{stem}_ports", op, nodes, [feed(20, 30)], weights, [outer, inner])
-    for kind, numbers in _EXTREMES.items() if op in _EXACT else ():
+    if op not in _EXACT:
+        return
+    for kind, numbers in _EXTREMES.items():
         extreme = dict(zip(names, (numbers, numbers[::-1].copy()), strict=False))
         yield from _built(f"{stem}_large_{kind}", op, [node], [extreme], exact=True)
 
@@ -119,7 +121,7 @@ def older(op: str, tests: Sequence[Case]) -> Iterator[Case]:
         yield from _built(f"{op.lower()}_opset_11", op, [node], [feed], opset=_OLD_OPSET)
     for case in [case for case in tests if case.model.graph.initializer][:3]:
         try:
-            model = at_opset(read(case.model)[0], _OLD_OPSET)
+            model = at_opset(read(case.model).model, _OLD_OPSET)
         except OnnxifiError:
             continue
         (old, *others), new = model.graph.live, case.model.graph.node[0]

@@ -10,20 +10,18 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from onnxifi_py.backend.contract import rounds
-from onnxifi_py.backend.discovery import Spec, load_backend
+from onnxifi_py.backend.discovery import Spec, handle_of
 from onnxifi_py.errors import OnnxifiError, gist
 from onnxifi_py.measure.kit.outcome import CRASHED, HUNG, Finding
-from onnxifi_py.partition.claims import patterns_of, supported_ops
 
 _STARTING = 60  # seconds that imports may take, beside the timeout
 
 
 class Claimed(NamedTuple):
     name: str
-    ops: set[str]
+    ops: frozenset[str]
     patterns: list[str]
-    rounds: bool
+    is_reduced_precision: bool
     opset: tuple[int, int] | None
 
 
@@ -32,9 +30,9 @@ def _serve(pipe: Any, pickled: bytes) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
     warnings.simplefilter("ignore")
     try:
-        backend = load_backend(pickle.loads(pickled))
-        ops, patterns = supported_ops(backend), patterns_of(backend)
-        pipe.send(Claimed(backend.name, ops, patterns, rounds(backend), backend.opset))
+        backend = handle_of(pickle.loads(pickled))
+        ops, patterns = backend.supported_ops(), backend.patterns()
+        pipe.send(Claimed(backend.name, ops, patterns, backend.is_reduced_precision, backend.opset))
     except Exception as error:
         pipe.send(gist(error))
         return
@@ -71,7 +69,9 @@ class Worker:
         if not isinstance(answer, Claimed):
             unguarded = self._process.exitcode == 1  # as multiprocessing ends when a script reruns
             hint = " In a script, call check_backend under `if __name__ == '__main__':`."
-            raise OnnxifiError(f"The backend did not start: {answer[1]}.{hint * unguarded}")
+            raise OnnxifiError(
+                f"The backend did not start: {answer[1]}.{hint if unguarded else ''}"
+            )
         self._started = True
         return answer
 

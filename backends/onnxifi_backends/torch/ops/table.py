@@ -44,6 +44,7 @@ class Op:
 
     @cached_property
     def parameters(self) -> list[str]:
+        """The attributes that its function takes."""
         return (
             list(inspect.signature(self.function).parameters)
             if inspect.isfunction(self.function)
@@ -55,6 +56,8 @@ OPS: dict[str, Op] = {}
 
 
 def op(name: str, **facts: Any) -> Callable[[F], F]:
+    """Register the decorated function for these ops."""
+
     def register(function: F) -> F:
         OPS[name] = Op(function, **facts)
         return function
@@ -73,6 +76,7 @@ def has_operand(node: ir.Node, position: int) -> bool:
 
 
 def why_not(node: ir.Node) -> str | None:
+    """The first reason to decline the node."""
     found = OPS[op_name(node)]
     values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
     for value in values:

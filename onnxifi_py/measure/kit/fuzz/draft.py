@@ -23,6 +23,7 @@ class UnfitError(Exception):
 
 
 def require(condition: object) -> None:
+    """Give the step up unless this holds."""
     if not condition:
         raise UnfitError
 
@@ -38,6 +39,8 @@ def element_type(dtype: Any) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Value:
+    """A tensor, with what it holds on the first request."""
+
     name: str
     array: np.ndarray
 
@@ -52,11 +55,15 @@ class Value:
 
 @dataclass(frozen=True)
 class Input:
+    """One of the graph's inputs."""
+
     value: Value
     role: str  # "data", "mask", or "fixed" for one that every good request repeats
 
 
 class Draft:
+    """A graph under construction. Each node is run as it is added, so that the graph stays valid."""
+
     def __init__(self, opset: int, dtype: type) -> None:
         self.opset, self.dtype = opset, dtype
         self.random = random.Random(0)  # seeded again for each step

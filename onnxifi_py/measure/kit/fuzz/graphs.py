@@ -16,7 +16,7 @@ from onnxifi_py.measure.kit.fuzz.draft import Draft, Input, Value, element_type
 from onnxifi_py.measure.kit.fuzz.steps import STEPS, WEIGHTS
 from onnxifi_py.model.ops import op_name
 from onnxifi_py.runtime.feeds import Feed
-from onnxifi_py.runtime.forms import SIGHTINGS
+from onnxifi_py.runtime.specializations import SIGHTINGS
 
 _TRIES = 60  # at drawing a graph's steps
 _ORDINARY = ("normal", "ties", "positive", "wide")
@@ -33,6 +33,8 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Fuzzed:
+    """A graph and the requests to send it."""
+
     draft: Draft
     model: onnx.ModelProto
     requests: list[Feed]  # some of them bad
@@ -83,6 +85,7 @@ def _drafted(recipe: Recipe) -> Draft:
 
 
 def build(recipe: Recipe) -> Fuzzed:
+    """The same graph and requests for the same recipe."""
     draft, choice = _drafted(recipe), random.Random(f"ports {recipe.seed}")
     read = {name for node, _ in draft.nodes for name in node.input}
     shown = choice.random() < 0.2  # a value that is both read and returned stops many fusions

@@ -29,6 +29,8 @@ _RELATIVE = frozenset(
 
 
 class Oracle:
+    """Judges results by unoptimised onnxruntime and by onnx.reference."""
+
     def __init__(self, fuzzed: Fuzzed, tolerance: float) -> None:
         self._draft, self._model, self._tolerance = fuzzed.draft, fuzzed.model, tolerance
         self._is_half = (

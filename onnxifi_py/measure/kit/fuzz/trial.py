@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxifi_py.backend.contract import Backend
 from onnxifi_py.backend.discovery import FALLBACK, backend_class
+from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import InputError, gist
 from onnxifi_py.measure.kit.cases import Case
 from onnxifi_py.measure.kit.fuzz.graphs import Fuzzed, Recipe, build, draw
@@ -40,11 +40,12 @@ def _prepared(recipe: Recipe, tolerance: float) -> tuple[Fuzzed, Oracle]:
     return fuzzed, Oracle(fuzzed, tolerance)
 
 
-def draw_recipe(backend: Backend, seed: int, ops: Collection[str]) -> Recipe:
+def draw_recipe(backend: Handle, seed: int, ops: Collection[str]) -> Recipe:
+    """`draw`, in the form in which a worker calls functions."""
     return draw(seed, ops)
 
 
-def prepare(backend: Backend, recipe: Recipe, tolerance: float) -> Case | None:
+def prepare(backend: Handle, recipe: Recipe, tolerance: float) -> Case | None:
     """Build the graph and ask the oracle. A crash in here is not the backend's."""
     try:
         with np.errstate(all="ignore"):
@@ -58,7 +59,7 @@ def prepare(backend: Backend, recipe: Recipe, tolerance: float) -> Case | None:
     return Case(f"fuzz_{recipe.seed}", ops, fuzzed.model, fuzzed.requests, expected)
 
 
-def attempt(backend: Backend, recipe: Recipe, tolerance: float) -> Finding:
+def attempt(backend: Handle, recipe: Recipe, tolerance: float) -> Finding:
     """Send the requests in order, and then again to a second session that starts from the cache."""
     fuzzed, oracle = _prepared(recipe, tolerance)
     fallback: Any = backend_class(FALLBACK)
@@ -70,7 +71,7 @@ def attempt(backend: Backend, recipe: Recipe, tolerance: float) -> Finding:
             start = partial(Session, part, options, cache=Cache(folder, stores_all=True))
             first = start()
         except Exception as error:
-            return Finding(NO_COMPILE, _without_advice(error))
+            return Finding(NO_COMPILE, gist(error))
         oracle.refuses_all_bad = not part.rewrites  # an equal form may take more shapes
         if not part.regions:
             return Finding(DECLINED, "")
@@ -97,11 +98,7 @@ def _request(session: Session, fuzzed: Fuzzed, oracle: Oracle, turn: int) -> Fin
             turn
         ):
             return None
-        return Finding(CRASHED, _without_advice(error), turn)
+        return Finding(CRASHED, gist(error), turn)
     with np.errstate(all="ignore"):
         problem = oracle.problem(turn, results)
     return Finding(WRONG, problem, turn) if problem else None
-
-
-def _without_advice(error: Exception) -> str:
-    return gist(error).partition(" Without strict")[0]

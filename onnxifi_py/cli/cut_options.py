@@ -1,0 +1,114 @@
+"""The options that say how to cut, shared by every command that takes a model."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from onnxifi_py.cli.files import parse_amount, parse_shapes
+from onnxifi_py.errors import InputError, OnnxifiError
+from onnxifi_py.partition.options import FLAGS, Flag
+
+if TYPE_CHECKING:
+    from onnxifi_py.partition.result import Partition
+
+_Many = list[str] | None
+_TYPES = {"switch": bool, "count": int | None, "amount": str | None}  # the others repeat
+_BACKEND_HELP = (
+    "A backend (name, name:key=value, a profile's path, module:Class). Repeat it in order of "
+    "preference. Default: openvino."
+)
+_FLAGS = {"backend": Flag("words", "SPEC", _BACKEND_HELP), **FLAGS}
+
+
+@dataclass(frozen=True)
+class CutOptions:
+    """Those that were `given`, as they were typed, by their names in `transform`."""
+
+    given: dict[str, Any]
+
+    @property
+    def strict(self) -> bool:
+        return bool(self.given.get("strict"))
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return parse_shapes(self.given.get("shapes", ()))
+
+    def options(self) -> dict[str, Any]:
+        """As `transform` takes them."""
+        return {name: _parsed(name, value) for name, value in self.given.items()}
+
+    def transform(self, path: Path) -> Partition:
+        """The model, cut as they say."""
+        from onnxifi_py.partition.transform import transform
+
+        return transform(path, **self.options())
+
+    def partitioned(self, path: Path) -> Partition | Path:
+        """A file that is partitioned already stays as it is, unless an option says otherwise."""
+        from onnxifi_py.model.read import is_partitioned
+
+        as_it_is = self.given.keys() <= {"strict"} and is_partitioned(path)
+        return path if as_it_is else self.transform(path)
+
+
+def _parsed(name: str, value: Any) -> Any:
+    match _FLAGS[name].kind:
+        case "amount":
+            return parse_amount(value, _spellings(name)[0])
+        case "shapes":
+            return parse_shapes(value)
+        case "pins":
+            pins = [text.rpartition("=") for text in value]
+            if not all(pattern and target for pattern, _, target in pins):
+                raise OnnxifiError("Write --pin as NODE=BACKEND, such as '/head/*=fallback'.")
+            return {pattern: target for pattern, _, target in pins}
+    return value
+
+
+def _spellings(name: str) -> list[str]:
+    long = "--" + (_FLAGS[name].name or name.replace("_", "-"))
+    return [long, "-b"] if name == "backend" else [long]
+
+
+def with_cut_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command these options in place of its parameter `cutting`."""
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        values = {name: arguments.pop(name) for name in _FLAGS}
+        given = {k: v for k, v in values.items() if v is not None and v is not False}
+        try:
+            command(cut_options=CutOptions(given), **arguments)
+        except InputError as error:
+            if arguments.get("inputs"):
+                raise
+            advice = "Give real ones with --inputs, or their sizes with --shape."
+            raise OnnxifiError(f"The inputs were generated. {advice} {error}") from None
+
+    own = inspect.signature(command).parameters
+    parameters = [
+        p.replace(kind=p.KEYWORD_ONLY) for name, p in own.items() if name != "cut_options"
+    ]
+    parameters[1:1] = (
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=False if flag.kind == "switch" else None,
+            annotation=Annotated[
+                _TYPES.get(flag.kind, _Many),
+                Option(*_spellings(name), metavar=flag.placeholder or None, help=flag.help),
+            ],
+        )
+        for name, flag in _FLAGS.items()
+    )
+    vars(wrapper)["__signature__"] = inspect.Signature(parameters)
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

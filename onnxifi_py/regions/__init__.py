@@ -1,0 +1,1 @@
+"""What the planner and the executor share: the cut, regions, offload nodes, pieces and blame."""

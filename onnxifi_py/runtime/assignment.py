@@ -1,0 +1,47 @@
+"""Find the backend of each region."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxifi_py.backend.discovery import from_file
+from onnxifi_py.backend.handle import Handle
+from onnxifi_py.errors import OnnxifiError, complain
+from onnxifi_py.regions.engines import Engines
+from onnxifi_py.regions.partitioned import PartitionedModel
+from onnxifi_py.regions.region import Region
+from onnxifi_py.runtime.fallback import simulator
+
+
+def assign(
+    part: PartitionedModel, given: Sequence[Handle], engines: Engines, strict: bool
+) -> list[tuple[Region, Handle]]:
+    """Each region with a handle that is the caller's to close. Those without one are left out.
+
+    A backend is looked for among those given, then the model's own, and then the installed ones.
+    """
+    found: dict[object, Handle | None] = {}
+    assigned = []
+    for region in part.regions:
+        if (key := (region.backend, region.device, *region.options.items())) not in found:
+            named = [backend for backend in given if backend.name == region.backend]
+            if named:
+                found[key] = min(named, key=lambda backend: backend.options != region.options)
+            elif region.simulated:
+                found[key] = simulator(engines)
+            elif region.device is not None:
+                found[key] = part.backends[region.device].another()
+            else:
+                found[key] = _installed(region, strict)
+        if backend := found[key]:
+            assigned.append((region, backend))
+    return assigned
+
+
+def _installed(region: Region, strict: bool) -> Handle | None:
+    try:
+        return from_file(region.backend, region.options)
+    except OnnxifiError as error:
+        problem = f"The model's regions for {region.backend!r} cannot be offloaded: {error}"
+    complain(problem, "they run on the fallback", strict=strict)
+    return None

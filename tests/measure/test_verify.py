@@ -1,0 +1,161 @@
+import json
+import math
+import shutil
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+import corpus
+from detectors import BOXES, DETECTORS
+from helpers import Toy, X, assert_same, chain, normal, parse, stock
+from numpy_backend import OPS, Scripted, off_by
+from onnxifi_py import OnnxifiError, split, transform, verify, verify_captured
+from onnxifi_py.measure.error import error
+
+FP8 = np.float32([1, -1, 0, 2]).astype(ml_dtypes.float8_e4m3fn)
+
+
+@pytest.mark.parametrize(
+    ("result", "reference", "expected"),
+    [
+        (np.float32([3, 4.5]), np.float32([3, 4]), 0.1),
+        (np.float32([3e30, 4.5e30]), np.float32([3e30, 4e30]), 0.1),
+        (np.float32([np.nan, np.inf, 2]), np.float32([np.nan, np.inf, 2]), 0),
+        (np.float32([np.nan, 2]), np.float32([1, 2]), math.inf),
+        (np.float32([1, 2]), np.float32([np.nan, 2]), math.inf),
+        (np.float32([1, 2]), np.float32([[1, 2]]), math.inf),
+        (np.float64([1, 2]), np.float32([1, 2]), math.inf),
+        (np.float32([0.5, 0]), np.float32([0, 0]), 0.5),
+        (X[:0], X[:0], 0),
+        (np.array([2**40 + 1]), np.array([2**40]), math.inf),
+        (np.float32([1.125, -1, -0.0, 2]).astype(FP8.dtype), FP8, 0.25),
+        (np.float32([1, -1.375, 0, 2]).astype(FP8.dtype), FP8, 3),
+        ([{"cat": 0.55}], [{"cat": 0.5}], 0.1),
+    ],
+)
+def test_the_error_measure(result, reference, expected):
+    assert error(result, reference) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_fault_in_one_of_1000_nodes_is_named_in_at_most_30_compiles():
+    for place in (0, 137, 512, 999):
+        backend = Scripted(change=off_by(1.01, f"n{place}"))
+        verdict = verify(transform(chain(*["Neg"] * 1000), backend), {"x": X})
+        assert (verdict.ok, verdict.culprits) == (False, [f"n{place}"])
+        assert verdict.error == pytest.approx(0.01, rel=1e-3)
+        assert len(backend.compiled) <= 30
+
+
+def test_a_fault_is_not_blamed_on_the_regions_after_it():
+    part = transform(chain("Neg", "Neg", "Tanh", "Abs", "Neg"), Scripted(change=off_by(2, "n1")))
+    verdict = verify(part, {"x": X})
+    assert [check.error for check in verdict.regions] == [1, 0]
+    assert verdict.culprits == ["n1"]
+    assert verify(part, {"x": X}, tolerance=1).ok
+    assert verify(part, {"x": X}, measure=lambda result, reference: 0).ok
+
+
+def test_a_fault_that_takes_two_fused_nodes_names_both():
+    model = parse("""g (float[4] x) => (float[4] y) { [a] a = Neg(x) [first] b = Abs(a) [aside] s = Sin(x)
+        [second] c = Neg(b) [d] d = Add(c, s) [e] y = Neg(d) }""")
+    backend = Scripted(
+        change=lambda node, result, fused: result + (node.name == "second" and "b" in fused)
+    )
+    assert verify(transform(model, backend), {"x": X}).culprits == ["first", "second"]
+
+
+@pytest.mark.parametrize("layout", DETECTORS)
+def test_lost_scores_are_noticed_beside_large_boxes(layout):
+    model = parse(f"g (float[50,4] b, float[50,1] p) => {DETECTORS[layout]}")
+    verdict = verify(transform(model, Scripted(change=off_by(0, "score"))), BOXES, tolerance=2e-2)
+    assert (verdict.outputs, verdict.culprits) == ({"y": 1}, ["score"])
+
+
+@pytest.mark.parametrize(
+    "change", [lambda result: result * np.nan, lambda result: result[:3], lambda result: 1 / 0]
+)
+@pytest.mark.declines
+def test_nan_another_shape_and_a_failure_are_mismatches(change):
+    backend = Scripted(
+        change=lambda node, result, fused: change(result) if node.name == "n1" else result
+    )
+    verdict = verify(transform(chain("Neg", "Abs", "Neg", shape="N"), backend), {"x": X})
+    assert (verdict.error, verdict.culprits) == (math.inf, ["n1"])
+
+
+def test_random_ops_are_no_mismatch_and_hide_none():
+    model = parse(
+        "g (float[4] x) => (float[4] y) { a = Neg(x) r = RandomNormalLike(a) [sum] y = Add(a, r) }"
+    )
+    assert verify(transform(model), {"x": X}).outputs == {"y": 0}
+    assert verify(transform(model, Toy("Neg", "RandomNormalLike", "Add")), {"x": X}).ok
+    backend = Scripted(change=off_by(2, "sum"), ops=OPS | {"RandomNormalLike": lambda x: normal(4)})
+    assert verify(transform(model, backend), {"x": X}).culprits == ["sum"]
+
+
+def test_regions_inside_bodies_are_checked_when_the_inputs_reach_them():
+    model = parse("""g (float[4] x, bool c) => (float[4] y) { y = If(c) <
+        then_branch = t () => (float[4] r) { [bad] r = Neg(x) },
+        else_branch = e () => (float[4] s) { s = Abs(x) }> }""")
+    part = transform(model, Scripted(change=off_by(2, "bad")))
+    assert [check.error for check in verify(part, {"x": X, "c": np.array(False)}).regions] == [
+        None,
+        0,
+    ]
+    assert verify(part, [{"x": X, "c": np.array(flag)} for flag in (False, True)]).culprits == [
+        "bad"
+    ]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ["minilm", "minilm_int8", "ppocr", "silero", "piper"])
+def test_real_models_raise_no_false_alarm(name):
+    verdict = verify(corpus.path(name), corpus.sample(name))
+    assert not verdict.faults
+    assert (
+        verdict.ok or name == "minilm_int8"
+    )  # which amplifies the last bit, from region to region
+
+
+class Sloppy(Scripted):
+    def __init__(self):
+        super().__init__(change=off_by(1.5, "n1"))
+
+
+def test_the_command_names_the_flag_and_writes_a_reproduction(partition):
+    onnx.save(chain("Neg", "Abs", "Neg"), "m.onnx")
+    words = ("verify", "m.onnx", "-b", "test_verify:Sloppy")
+    done = partition(*words, "--repro", "repro")
+    assert done.status == 1
+    assert all(
+        text in done.out
+        for text in ("n1 (Abs), error 5.0e-01", "--pin n1=fallback", "--tolerance 0.53 would pass")
+    )
+    assert [node.op_type for node in onnx.load("repro/fault_0.onnx").graph.node] == ["Abs"]
+    inputs, expected = (
+        dict(np.load(f"repro/fault_0.{side}.npz")) for side in ("inputs", "expected")
+    )
+    assert_same(stock("repro/fault_0.onnx").run(None, inputs), list(expected.values()))
+    assert (
+        partition(*words, "--pin", "n1=fallback").status
+        == partition(*words, "--tolerance", 0.53).status
+        == 0
+    )
+    assert json.loads(partition(*words, "--json").out)["culprits"] == ["n1"]
+    assert "No result can meet" in partition(*words, "--tolerance", -1).err
+
+
+def test_outputs_captured_on_a_device(partition):
+    split(transform(chain("Neg", "Tanh", "Abs"), Scripted()), "pieces", {"x": X})
+    shutil.copytree("pieces", "device")
+    assert partition("verify", "pieces", "--captured", "device").status == 0
+    np.savez("device/piece_2.0.outputs.npz", y=np.abs(np.tanh(X)) * 1.1)
+    done = partition("verify", "pieces", "--captured", "device")
+    assert (done.status, done.out.splitlines()[1].split()) == (1, ["piece_2.0:", "y", "1.0e-01"])
+    np.savez("mine.npz", v0=-X.astype(float))
+    assert verify_captured("pieces", "mine.npz").outputs == {"piece_0.0: v0": 0}
+    np.savez("mine.npz", v00=-X)
+    with pytest.raises(OnnxifiError, match="Did you mean 'v0'"):
+        verify_captured("pieces", "mine.npz")
