@@ -23,7 +23,7 @@ def within_capacity(
     held: set[str] | None = None  # the weights of the last part, while more may join it
     room = 0.0
     for atom in atoms:
-        weights = _weights(model, atom)
+        weights = weights_of(model, atom)
         if len(atom) > most_nodes or sum(weights.values()) > most_bytes:
             oversize += atom
             held = None
@@ -38,7 +38,7 @@ def within_capacity(
     return [in_order(part) for part in parts], oversize
 
 
-def _weights(model: Model, nodes: Group) -> dict[str, int]:
+def weights_of(model: Model, nodes: Group) -> dict[str, int]:
     """The size of each constant that the nodes read. A dequantised one counts as it is stored."""
     sizes: dict[str, int] = {}
     size = Costs(model.types).bytes

@@ -9,7 +9,7 @@ from functools import cached_property
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.backend.patterns import find, parse_pattern
 from onnxifi_py.backend.refusal import Code, Refusal
-from onnxifi_py.errors import complain
+from onnxifi_py.errors import OnnxifiError, complain, gist
 from onnxifi_py.model.costs import too_large_to_fold
 from onnxifi_py.model.dataflow import reads_of
 from onnxifi_py.model.index import Graph, Node
@@ -44,7 +44,7 @@ class Claims:
         self.ops = backend.supported_ops()
         self.region_refusals: dict[str, Refusal] = {}  # what it said when shown whole regions
         self._accepted: set[frozenset[tuple[str, str]]] = set()  # regions, by names and ops
-        self._refuses_ordinary_values = False
+        self.refuses_ordinary_values = False
         self._patterns = backend.patterns()
         self._only_in = {op: text for text in self._patterns for op in parse_pattern(text).ops}
         self._view, self._steering, self._strict = view, steering, strict
@@ -74,7 +74,7 @@ class Claims:
     ) -> list[Tie]:
         """All that must stay together: units, patterns, and the nodes around some values."""
         matches = (m for node, m in self.matches.items() if node is m[0] and node.graph is graph)
-        values = grouper.values if self._refuses_ordinary_values else grouper.unusual_values
+        values = grouper.values if self.refuses_ordinary_values else grouper.unusual_values
         return [
             *grouper.unit_ties(lambda node: self.why_not(node, ignored)),
             *grouper.value_ties(self._ask_about_values(values)),
@@ -170,11 +170,11 @@ class Claims:
 
         Few backends refuse a numeric tensor, and this spares the others a question for each value.
         """
-        if self._refuses_ordinary_values or "why_not_at_cut" not in self.backend.answers:
+        if self.refuses_ordinary_values or "why_not_at_cut" not in self.backend.answers:
             return True
         ports = {name: None for region in regions for name in (*region.inputs, *region.outputs)}
-        self._refuses_ordinary_values = bool(self._ask_about_values(ports))
-        return not self._refuses_ordinary_values
+        self.refuses_ordinary_values = bool(self._ask_about_values(ports))
+        return not self.refuses_ordinary_values
 
     def accepts(self, region: Region) -> bool:
         """Show the backend a whole region. If it objects, decline the nodes at fault from now on."""
@@ -184,7 +184,11 @@ class Claims:
         key = frozenset((node.name, node.op) for node in members)
 
         def ask(part: Region) -> dict[str, Refusal]:
-            return self.backend.ask_about_region(part.subgraph(model))
+            try:
+                subgraph = part.subgraph(model)
+            except OnnxifiError as error:
+                return {"": Refusal(gist(error), Code.LIMIT)}
+            return self.backend.ask_about_region(subgraph)
 
         def fails(nodes: Group) -> Refusal | None:
             return self._noted(next(iter(ask(region.with_members(model, nodes)).values()), None))
@@ -204,7 +208,7 @@ class Claims:
     def learn_from(self, other: Claims, holds: Callable[[str], bool]) -> None:
         """Take over what it said of regions of another form of the model, where that still `holds`."""
         self._accepted |= other._accepted
-        self._refuses_ordinary_values |= other._refuses_ordinary_values
+        self.refuses_ordinary_values |= other.refuses_ordinary_values
         self._decline({name: why for name, why in other.region_refusals.items() if holds(name)})
 
     def _decline(self, refusals: dict[str, Refusal]) -> None:

@@ -21,8 +21,9 @@ class Outcome(NamedTuple):
 def search(job: Job) -> Outcome:
     """Draft a cut, rewrite where that saves a region, and ask about the regions, until stable.
 
-    Asking costs the most, so it comes last in a round. A round that is not the last adds a refusal,
-    and none is ever taken back, so the search ends. Most take one round.
+    Asking costs the most, so it comes last in a round. A round that is not the last adds a refusal
+    to the planner, and that is replaced only after the rewriter has one more, so the search ends.
+    Most take one round.
     """
     planner = Planner(job).with_enough_types()
     rewriter = Rewriter(planner)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -125,6 +125,12 @@ class Planner:
         if not all(verdicts):
             del self.draft
         return all(verdicts)
+
+    def lessons(self, leaving_out: Container[str] = ()) -> int:
+        """How many refusals have come of asking about regions, other than of these nodes."""
+        refused = (name for claims in self.claims for name in claims.region_refusals)
+        ports = sum(claims.refuses_ordinary_values for claims in self.claims)
+        return ports + sum(name not in leaving_out for name in refused)
 
     def learn_from(self, other: Planner, holds: Callable[[str], bool] = lambda _: True) -> None:
         """Take over the answers about regions of another form of the model, where they hold."""

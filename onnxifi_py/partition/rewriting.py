@@ -57,6 +57,7 @@ class Rewriter:
         self._ops = {op for rewrite in self._rewrites for op in rewrite.ops}
         self._refused_parts: dict[Node, dict[str, Refusal]] = {}
         self._outcomes: dict[frozenset[Kind], Placement] = {}
+        self._known = 0, 0  # how many refusals its options rest on
         self._twin: Rewriter | None = None  # with refined types
 
     def choose(self) -> Choice:
@@ -75,15 +76,23 @@ class Rewriter:
         return planner.with_enough_types()
 
     def learn_from(self, rewritten: Planner, chosen: Choice) -> None:
-        """Take in what the backends refused in the regions of the model that `apply` gave."""
+        """Take in what the backends refused in the regions of the model that `apply` gave.
+
+        A node may have been refused only for its new neighbours. So where others than the new nodes
+        were, the backends are asked about the regions of the model as it was.
+        """
         origins = {new.name: node for node, option in chosen.items() for new in option.nodes}
-        if rewritten is not self.planner:
-            self.planner.learn_from(rewritten, lambda name: name not in origins)
-        for name, refusal in rewritten.claims[0].region_refusals.items():
-            if name in origins:
-                op = rewritten.model.nodes[name].op
-                self._refused_parts.setdefault(origins[name], {})[op] = refusal
-        vars(self).pop("_options", None)
+        refused = rewritten.claims[0].region_refusals
+        for name in refused.keys() & origins.keys():
+            op = rewritten.model.nodes[name].op
+            self._refused_parts.setdefault(origins[name], {}).setdefault(op, refused[name])
+        if chosen and rewritten.lessons(origins) > self.planner.lessons(origins):
+            while not self.planner.confirm(self.planner.regions()):
+                pass
+        known = self.planner.lessons(), sum(map(len, self._refused_parts.values()))
+        if known != self._known:
+            self._known = known
+            vars(self).pop("_options", None)
 
     def outcome(self, ignored_refusals: frozenset[Kind]) -> Placement:
         """The placement that `transform` would reach if the backends did not refuse these kinds."""

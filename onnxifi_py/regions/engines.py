@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +20,12 @@ from onnxifi_py.model.types import UNKNOWN, is_known, type_text
 
 def evaluate(subgraph: Subgraph) -> Sequence[np.ndarray]:
     """The results of a subgraph without inputs, which is how constants are folded."""
-    return Engines().compile(subgraph)()
+    try:
+        return Engines().compile(subgraph)()
+    except Exception as error:
+        raise OnnxifiError(
+            f"The constant {subgraph.outputs[0]!r} cannot be computed: {gist(error)}"
+        ) from error
 
 
 def subgraph_of(model: Model, nodes: Sequence[Node], **settings: Any) -> Subgraph:
@@ -28,9 +33,10 @@ def subgraph_of(model: Model, nodes: Sequence[Node], **settings: Any) -> Subgrap
     return extract(model, nodes, evaluate, **settings)
 
 
-def why_not_compiled(backend: Handle, subgraph: Subgraph) -> str | None:
-    """The backend's error, if it cannot compile the subgraph."""
+def why_not_compiled(backend: Handle, extract_: Callable[[], Subgraph]) -> str | None:
+    """The error, if the subgraph cannot be extracted or the backend cannot compile it."""
     try:
+        subgraph = extract_()
         backend.compile(subgraph.fixed() if backend.shapes == "fixed" else subgraph)
     except Exception as error:
         return gist(error)
@@ -86,7 +92,9 @@ class Engines:
                 and all(map(is_known, types[: len(node.reads)]))
                 and node.op in self.last_resort.supported_ops()
                 # A standby folds no constants.
-                and why_not_compiled(self.fallback, subgraph_of(model, [node], standby=True))
+                and why_not_compiled(
+                    self.fallback, lambda: subgraph_of(model, [node], standby=True)
+                )
             )
             self._homes[kind] = LAST_RESORT if moves else FALLBACK
         return self._homes[kind]

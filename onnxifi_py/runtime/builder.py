@@ -72,7 +72,9 @@ class Builder:
             return {}
 
         def fails(nodes: Group) -> str | None:
-            return why_not_compiled(backend, region.with_members(model, nodes).subgraph(model))
+            return why_not_compiled(
+                backend, lambda: region.with_members(model, nodes).subgraph(model)
+            )
 
         at_fault = blame(model, model.named(region.members), backend, fails, reason)
         if self._context.strict:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from onnxifi_py.backend.contract import Backend, Compiled
@@ -125,7 +126,7 @@ def _compile_in_parts(engines: Engines, whole: Subgraph, reason: str) -> Compile
     model, wide = whole.index, whole.wide.intersection((*whole.inputs, *whole.outputs))
 
     def fails(nodes: Group) -> str | None:
-        part = subgraph_of(model, nodes, port_types=whole.port_types)
+        part = partial(subgraph_of, model, nodes, port_types=whole.port_types)
         return why_not_compiled(engines.fallback, part)
 
     grouper = Grouper(model, model.graph)

@@ -49,6 +49,37 @@ def test_a_node_refused_in_its_region_is_rewritten_if_that_helps(
     assert reasons(part) == ({} if used else {"n1": "no kernel"})
 
 
+def test_a_refusal_that_a_rewrite_caused_does_not_outlive_it():
+    class Small(Toy):
+        def why_not_region(self, subgraph):
+            return "too large" if len(subgraph.members) > 3 else None
+
+    part = transform(chain("Neg", "HardSwish", "Relu"), Small("Neg", "Relu", "HardSigmoid", "Mul"))
+    assert placed(part) in ([["n0"], ["n2"]], [["n0", "n1/HardSigmoid", "n1"]])
+
+
+def test_the_search_ends_with_a_rewrite_that_is_never_the_same_twice():
+    def write(node, tape, numbers=iter(range(20))):  # noqa: B008
+        sign = tape("Cast", tape.constant(-1, gives=f"minus{next(numbers)}"), to=1)
+        return tape("Max", node.inputs[0], tape("Mul", node.inputs[0], sign))
+
+    (backend := Provider("Abs", "Cast")).ops.add("Cast")
+    survives(
+        chain("Tanh", "Abs", "Tanh"), backend, regions=1, rewrites=[Rewrite("abs", ["Abs"], write)]
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Backend .* cannot compile that")
+@pytest.mark.parametrize("backend", ["openvino", Toy("Add", "Abs")], ids=str)
+def test_a_constant_that_cannot_be_computed_harms_only_its_branch(backend):
+    model = parse("""g (float[4] x, bool c) => (float[4] y) <float[2] w = {1, 2}, int64[1] i = {7}> {
+        y = If(c) <then_branch = t () => (float[4] r) { k = Gather(w, i) r = Add(x, k) },
+                   else_branch = e () => (float[4] s) { s = Abs(x) }> }""")
+    session = Session(transform(model, backend, deny="Gather"))
+    np.testing.assert_array_equal(session.run(None, {"x": X, "c": np.array(False)})[0], abs(X))
+    assert [region["runs"] for region in session.stats()["regions"]] == [1]
+
+
 def test_a_model_that_is_taken_whole_costs_one_question():
     transform(chain("Tanh", "Abs"), backend := Provider())
     assert backend.asked == 1
