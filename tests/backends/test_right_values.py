@@ -111,6 +111,12 @@ ORDINARY = {
         """a = MatMul(x, x) b = Mul(a, c) p = Softmax(b) r = MatMul(p, x)
         g = Greater(r, c) d = Div(r, c) y = Where(g, d, x)""",
     ),
+    "a batch norm after a mean": (
+        [[[1, 3], [5, 7]], [[0, 2], [-4, 0]]],
+        "int64[1] last = {2}, float[2] s = {2, -1}, float[2] b = {0, 10}, float[2] one = {1, 1}",
+        "m = ReduceMean(x, last) y = BatchNormalization<epsilon=0.0>(m, s, b, one, one)",
+        [2, 5, 0, 13],
+    ),
     "a mask that selects nothing": (
         [[1, -2, 3], [4, 5, -6]],
         "float nine = {9}",
@@ -397,3 +403,13 @@ def test_a_weights_scales_may_run_along_any_axis(use, settings):
     )
     assert_same(session.run(None, feed), unoptimised(model).run(None, feed), 1e-4)
     assert counts(session) == [(1, 0)] or settings == "axis=1, block_size=8"  # which it refuses
+
+
+def test_a_slice_that_turns_out_empty_is_reduced_rightly():
+    model = parse("""g (float[N,3] x) => (y) <int64[1] a = {2}, int64[1] b = {5}, int64[1] k = {0}> {
+        s = Slice(x, a, b, k) y = ReduceLogSumExp(s, k) }""")
+    session = Session(transform(model, strict=True))
+    for rows in (4, 1):
+        feed = {"x": np.ones((rows, 3), np.float32)}
+        assert_same(session.run(None, feed), unoptimised(model).run(None, feed))
+    assert counts(session) == [(1, 1)]

@@ -53,22 +53,23 @@ def _figure(holds: Any) -> Any:
 
 
 def _may_be_empty(ordered: list[Any]) -> set[int]:
-    """The NonZero nodes of `y[mask] = x[mask]`, in which a mask that selects nothing is ordinary.
+    """The nodes for which an empty result is ordinary, as in `y[mask] = x[mask]`.
 
-    All that depends on one only moves data or computes sizes, up to a scatter into another tensor.
+    All that depends on one only moves data or computes sizes, up to where it joins another tensor.
     """
-    found = {op.get_instance_id() for op in ordered if op.get_type_name() == "NonZero"}
-    if not found:
-        return found
     spoilt: set[int] = set()
     for op in reversed(ordered):
-        kind, sources = op.get_type_name(), op.input_values()
-        is_safe = kind in _TAKE_EMPTY or (kind in _SIZE_ARITHMETIC and not is_float(op.output(0)))
+        kind = op.get_type_name()
         if kind == "ScatterNDUpdate":
-            spoilt.add(sources[0].get_node().get_instance_id())
-        elif not is_safe or op.get_instance_id() in spoilt:
-            spoilt.update(value.get_node().get_instance_id() for value in sources)
-    return found - spoilt
+            spoilt.add(op.input_value(0).get_node().get_instance_id())
+        elif kind == "Concat" and is_float(op.output(0)):
+            continue
+        elif op.get_instance_id() in spoilt or not (
+            kind in _TAKE_EMPTY or (kind in _SIZE_ARITHMETIC and not is_float(op.output(0)))
+        ):
+            spoilt.update(value.get_node().get_instance_id() for value in op.input_values())
+    selections = (op for op in ordered if op.get_type_name().endswith(("NonZero", "Slice")))
+    return {op.get_instance_id() for op in selections} - spoilt
 
 
 def _margins(op: Any) -> tuple[Any, np.ndarray] | None:
@@ -94,7 +95,7 @@ def _margins(op: Any) -> tuple[Any, np.ndarray] | None:
     elif kind == "MVN":
         value, least = op.input_value(0), np.zeros(rank(value), np.int64)
     elif kind.endswith(("Interpolate", "BackpropData", "NonZero")) or (
-        kind == "Range" and is_float(value)
+        kind.endswith(("Range", "Slice")) and is_float(value)
     ):
         least = np.zeros(rank(value), np.int64)
     else:

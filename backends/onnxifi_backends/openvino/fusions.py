@@ -63,6 +63,8 @@ def prevent_wrong_fusions(model: Any, rounded_later: Sequence[bool]) -> None:
         elif kind in MOVES:
             if sources[0] in hosts:  # the move may turn out to be idle
                 hosts[key] = kind
+        elif kind == "BatchNormInference" and hosts.get(sources[0], "") not in {"", *_CONVOLUTIONS}:
+            _block(op, 0)  # it becomes a factor and a term for each channel
         elif is_float(op.output(0)):
             host = next((hosts[source] for source in sources if source in hosts), None)
             fixed = [source in constants for source in sources]

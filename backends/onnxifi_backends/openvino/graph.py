@@ -11,8 +11,8 @@ import openvino.opset13 as ops
 
 # These give elements of their first operand as they are.
 MOVES = frozenset(
-    """Broadcast DepthToSpace Gather GatherElements GatherND Identity Reshape ReverseSequence Roll
-    Slice SpaceToDepth Split Squeeze StridedSlice Tile Transpose Unsqueeze VariadicSplit""".split()
+    """Broadcast DepthToSpace Gather GatherElements GatherND Identity Reshape Reverse ReverseSequence
+    Roll Slice SpaceToDepth Split Squeeze StridedSlice Tile Transpose Unsqueeze VariadicSplit""".split()
 )
 CONVERSIONS = ("Convert", "ConvertLike")
 COMPARISONS = frozenset("Equal Greater GreaterEqual Less LessEqual NotEqual".split())

@@ -195,6 +195,8 @@ class Oracle:
                 largest if op in _SUMS or "Reduce" in op or "Pool" in op else min(largest, 1e4)
             )
             size = size + max(size.max(initial=0), float(largest), 0.1)
+        if op.startswith("Reduce"):  # the errors of a long sum add up
+            size = size * max(1, np.sqrt(operands[0].size / max(result.size, 1)) / 16)
         if op == "Resize":  # whose positions are rounded too
             size = size * max(1, max(operands[0].shape) / 16)
         relative = max(
