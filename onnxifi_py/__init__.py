@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onnxifi_py.backend.contract import Backend as Backend
     from onnxifi_py.backend.contract import Compiled as Compiled
     from onnxifi_py.backend.discovery import load_backend as load_backend
+    from onnxifi_py.backend.external import ExternalBackend as ExternalBackend
     from onnxifi_py.backend.patterns import find_pattern as find_pattern
     from onnxifi_py.backend.patterns import parse_pattern as parse_pattern
     from onnxifi_py.backend.refusal import Refusal as Refusal
@@ -53,6 +54,7 @@ _HOMES = {
     "Compiled": "backend.contract",
     "DeclinedError": "errors",
     "DeviceTensor": "backend.tensor",
+    "ExternalBackend": "backend.external",
     "InputError": "errors",
     "OnnxifiError": "errors",
     "OnnxifiWarning": "errors",

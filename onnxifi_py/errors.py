@@ -24,6 +24,14 @@ class BackendError(OnnxifiError):
         return "{}. Without strict, {}.".format(*self.args)
 
 
+class WorkerError(RuntimeError):
+    """The process that holds a backend died, or hung and was killed."""
+
+    def __init__(self, message: str, has_hung: bool = False) -> None:
+        super().__init__(message)
+        self.has_hung = has_hung
+
+
 class DeclinedError(Exception):
     """Raised by a compiled region: the fallback is to make this one run, and the region stays."""
 

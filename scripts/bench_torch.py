@@ -12,9 +12,9 @@ import transformers
 
 import corpus
 from onnxifi_py import Session, transform
-from onnxifi_py.measure.error import error
+from onnxifi_py.measure.bench import warm_up
 from onnxifi_py.measure.timing import race
-from onnxifi_py.runtime.specializations import SIGHTINGS
+from onnxifi_py.runtime.checks.difference import error
 
 REPOS = {
     "resnet50": "microsoft/resnet-50",
@@ -34,13 +34,12 @@ def eager(name: str, feed: corpus.Feed) -> Callable[[], object]:
 
 def measure(name: str, spec: str) -> None:
     feed, part = corpus.sample(name), transform(corpus.path(name), spec, strict=True)
+    warm_up(session := Session(part), [feed])
     calls = {
-        "ours": partial(Session(part).run, None, feed),
+        "ours": partial(session.run, None, feed),
         "onnxruntime": partial(onnxruntime.InferenceSession(corpus.path(name)).run, None, feed),
     }
-    for _ in range(SIGHTINGS):
-        results = calls["ours"]()
-    distance = error(results, calls["onnxruntime"]())
+    distance = error(calls["ours"](), calls["onnxruntime"]())
     calls |= {"eager": eager(name, feed)} if name in REPOS else {}  # PP-OCR is no PyTorch model
     times = {key: timing.median for key, timing in race(calls, 3 * len(calls)).items()}
     ours = times.pop("ours")

@@ -26,8 +26,8 @@ import onnxruntime
 
 import corpus
 from onnxifi_py import Session, load_backend, transform, tune
-from onnxifi_py.measure.error import error
-from onnxifi_py.runtime.specializations import SIGHTINGS
+from onnxifi_py.measure.bench import warm_up
+from onnxifi_py.runtime.checks.difference import error
 
 MODELS = (
     "resnet50",
@@ -59,8 +59,8 @@ def local(
             times.append(time.perf_counter() - start)
         return times
 
-    for _ in range(SIGHTINGS * len(feeds)):  # so that no compile falls into the timing
-        session.run(None, next(turns))
+    if isinstance(session, Session):
+        warm_up(session, feeds)
     return block, [array for feed in feeds for array in session.run(None, feed)]
 
 

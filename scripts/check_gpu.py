@@ -18,8 +18,8 @@ import onnx
 import torch
 
 from onnxifi_py import Session, check_backend, quantize, transform, tune
-from onnxifi_py.measure.error import error
 from onnxifi_py.measure.timing import race
+from onnxifi_py.runtime.checks.difference import error
 from onnxifi_py.runtime.specializations import SIGHTINGS
 
 Call = Callable[[], object]
@@ -27,8 +27,10 @@ Call = Callable[[], object]
 
 def medians(calls: dict[str, Call]) -> dict[str, float]:
     for call in calls.values():
-        for _ in range(SIGHTINGS + 2):
+        for _ in range(SIGHTINGS + 4):
             call()
+            if isinstance(call, partial):  # of a Session's `run`
+                call.func.__self__.settle()
     times = {key: timing.median for key, timing in race(calls, len(calls)).items()}
     print(", ".join(f"{key} {seconds * 1e3:.2f} ms" for key, seconds in times.items()), flush=True)
     return times

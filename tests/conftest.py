@@ -1,6 +1,7 @@
 import onnxifi_py  # noqa: F401  (first, so that the engines' telemetry is off)
 
 # isort: split
+import functools
 import importlib.util
 import re
 
@@ -8,7 +9,7 @@ import onnxruntime
 import pytest
 
 import corpus
-from onnxifi_py import DeclinedError
+from onnxifi_py import DeclinedError, Session
 from onnxifi_py.runtime.offloaded import OffloadedPiece
 
 pytest.register_assert_rewrite("helpers")
@@ -55,7 +56,7 @@ def pytest_runtest_call(item):
         if item.config.getoption("--declining"):
             patch.setattr("onnxifi_backends.openvino.runner.Runner.__call__", decline)
         result = yield
-    if not item.get_closest_marker("declines"):
+    if not any(map(item.get_closest_marker, ("checked", "declines"))):
         idle = [
             each["reason"] for each in latest.values() if each["offloaded"] and not each["runs"]
         ]
@@ -70,6 +71,10 @@ def _in_own_folder(tmp_path, monkeypatch, request):
     if not any(map(request.node.get_closest_marker, ("heavy", "slow"))):
         monkeypatch.setattr(
             corpus, "path", lambda _: pytest.fail("Mark a test of real models heavy.")
+        )
+    if not request.node.get_closest_marker("checked"):  # a check would hide our backends' faults
+        monkeypatch.setattr(
+            Session, "__init__", functools.partialmethod(Session.__init__, check="never")
         )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ONNXIFI_CACHE", "")

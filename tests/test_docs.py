@@ -16,6 +16,11 @@ from onnxifi_py import split
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 STEPS = re.compile(r"```(python|toml)\n(.*?)```|^    partition ([^\n]*)", re.DOTALL | re.MULTILINE)
 NEEDS_HARDWARE = re.compile("Tensorrt|library=|cuda")
+FILES = {
+    "class Tiny": "tiny_backend.py",
+    "class Old": "old_backend.py",
+    "def compile(data": "old_engine.py",
+}
 FEED = {"x": normal(1, 4)}
 
 
@@ -31,13 +36,16 @@ def test_the_commands_and_examples_run_in_order(page, partition, monkeypatch):
     np.savez("sample.npz", **FEED)
     Path("npu.toml").write_text('ops = "MatMul Relu"')
     split("model.onnx", "model.pieces", FEED)
-    monkeypatch.delitem(sys.modules, "tiny_backend", raising=False)
+    Path("sdk-env").symlink_to(sys.prefix)
+    for module in ("tiny_backend", "old_backend"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
     for language, code, command in STEPS.findall(page.read_text("utf-8")):
         if language == "toml" and "ops =" in code:
             Path("npu.toml").write_text(code)
             command = "backends npu.toml"
-        if "class Tiny" in code:
-            Path("tiny_backend.py").write_text(code)
+        for mark, file in FILES.items():
+            if mark in code:
+                Path(file).write_text(code)
         if "--captured" in command:
             shutil.copytree("model.pieces", "device-outputs")
         if language == "python":

@@ -42,6 +42,8 @@ class Backend(ABC):
     memory: str | None = None
     """The name of its own memory, such as "torch cuda:0", if values can stay there. Its compiled
     functions then take DeviceTensors too, and may return them for `subgraph.resident`."""
+    isolate: bool = False
+    """Whether it runs in a worker process unless its spec says otherwise."""
     precision: str = "f32"
     """What it computes float32 models in, such as "f16", "bf16" or "tf32". Checks allow for that."""
 

@@ -8,19 +8,23 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points, packages_distributions
 from pathlib import Path
+from typing import Any
 
 from onnxifi_py.backend.contract import Backend
 from onnxifi_py.backend.handle import Handle
+from onnxifi_py.backend.isolated import WorkerHandle
+from onnxifi_py.backend.settings import NAMES, Settings
 from onnxifi_py.errors import OnnxifiError, gist, suggest
 
 Spec = Backend | Handle | str | os.PathLike[str]
 FALLBACK = "onnxruntime"
 LAST_RESORT = "reference"
 PROFILE = "profile"
+_SETTINGS = (PROFILE, *NAMES)
 
 
 @cache
@@ -30,44 +34,111 @@ def installed() -> dict[str, EntryPoint]:
     return {point.name: point for point in sorted(points, key=lambda point: point.name)}
 
 
-def load_backend(spec: Spec, profile: Spec | None = None) -> Backend | Handle:
+def load_backend(
+    spec: Spec,
+    profile: Spec | None = None,
+    *,
+    isolate: bool | None = None,
+    python: str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
+) -> Backend | Handle:
     """The backend for `name`, `name:key=value,...`, a profile's path or `package.module:Class`.
 
-    With a `profile`, which a spec gives as that option, it takes only what the profile takes too.
-    The result is then a handle on it, which serves wherever a backend is asked for.
+    With any of these settings, which a spec gives as options, the result is a handle on the backend.
+    That serves wherever a backend is asked for.
+
+    Args:
+        spec: The spec, or an instance.
+        profile: It then takes only what the profile takes too.
+        isolate: Run it in a worker process.
+        python: The worker's interpreter.
+        timeout: The seconds after which a call into the worker counts as hung.
     """
-    handle = handle_of(spec)
-    if profile is not None:
-        handle = Handle(handle.plugin, handle_of(profile), handle.recipe)
-    return handle if handle.profile else handle.plugin
+    given = {PROFILE: profile, "isolate": isolate, "python": python, "timeout": timeout}
+    handle = handle_of(spec, {key: value for key, value in given.items() if value is not None})
+    is_plain = not isinstance(handle, WorkerHandle) and handle.settings == Settings()
+    return handle.plugin if is_plain and not handle.profile else handle
 
 
-def handle_of(spec: Spec) -> Handle:
-    """A new handle on the backend that a spec names or is."""
-    if isinstance(spec, Handle):
-        return spec.another()
-    if isinstance(spec, Backend):
-        return Handle(spec)
+def handle_of(spec: Spec, given: Mapping[str, Any] = {}, *, distrust: float = 0) -> Handle:
+    """A new handle on the backend that a spec names or is, with the `given` settings.
+
+    With `distrust`, a backend that a spec named goes into a worker unless the spec forbids it,
+    and that has so many seconds to start.
+    """
+    if isinstance(spec, WorkerHandle):
+        if not given:
+            return spec.another()
+        spec = spec.make()
+    if isinstance(spec, Backend | Handle):
+        handle = _configured(Handle(spec) if isinstance(spec, Backend) else spec, given)
+        is_named = handle.recipe and handle.settings.isolate is None
+        if handle.wants_worker or (distrust and is_named and not _is_profile(type(handle.plugin))):
+            return in_worker(handle, distrust)
+        return handle
+    return _from_class(*_parsed(spec), given, distrust)
+
+
+def in_worker(handle: Handle, start_timeout: float = 0) -> WorkerHandle:
+    """The same backend in a worker, unless it is in one already."""
+    if isinstance(handle, WorkerHandle):
+        return handle
+    python = handle.settings.python if handle.wants_worker else None
+    return WorkerHandle(partial(_configured, handle, {}), python, start_timeout)
+
+
+def handles_of(specs: Spec | Iterable[Spec], *, distrust: float = 0) -> list[Handle]:
+    """`handle_of`, for one spec or for each of several."""
+    several = not isinstance(specs, str) and isinstance(specs, Iterable)
+    every: Any = specs if several else [specs]
+    return [handle_of(spec, distrust=distrust) for spec in every]
+
+
+def _parsed(spec: object) -> tuple[Callable[[], type[Backend]], str, dict[str, str]]:
+    """A function that imports the backend's class, a label for errors, and the options."""
     if not isinstance(spec, str | os.PathLike):
         raise OnnxifiError(f"A backend must be a Backend instance or a spec, not {spec!r}.")
     text = os.fspath(spec).strip()
     name, _, rest = text.partition(":")
     if isinstance(spec, str) and name.lower() in installed():
-        return _create(backend_class(name.lower()), name.lower(), _options(name, rest))
+        return partial(backend_class, name.lower()), name.lower(), _options(name, rest)
     if not os.path.isfile(text) and (match := re.fullmatch(r"([\w.]+):(\w+)(?::(.*))?", text)):
-        return _create(_import(match[1], match[2]), text, _options(text, match[3] or ""))
+        return partial(_import, match[1], match[2]), text, _options(text, match[3] or "")
     if text.endswith(".py"):
         raise OnnxifiError(f"Name the module and its class, such as {Path(text).stem}:MyBackend.")
     if os.path.isfile(text) or ("=" not in text and (Path(text).suffix or os.sep in text)):
-        return _create(backend_class(PROFILE), PROFILE, {"path": text})
+        return partial(backend_class, PROFILE), PROFILE, {"path": text}
     raise _unknown(name)
 
 
-def handles_of(specs: Spec | Iterable[Spec]) -> list[Handle]:
-    """A new handle for one spec, or for each of several."""
-    if isinstance(specs, str) or not isinstance(specs, Iterable):
-        return [handle_of(specs)]
-    return [handle_of(spec) for spec in specs]
+def _from_class(
+    find: Callable[[], type[Backend]],
+    label: str,
+    options: Mapping[str, str],
+    given: Mapping[str, Any],
+    distrust: float,
+) -> Handle:
+    """Where it is plain that a worker is wanted, only that imports the class."""
+    make, said = partial(_create, find, label, options, given), {**options, **given}
+    isolate = (
+        Settings().updated({"isolate": said["isolate"]}).isolate if "isolate" in said else None
+    )
+    is_profile = label in installed() and installed()[label].module == installed()[PROFILE].module
+    if "python" not in said and (isolate or (distrust and isolate is None and not is_profile)):
+        return WorkerHandle(make, None, distrust)
+    cls = _checked(find(), label)
+    settings = Settings().updated(_split(cls, options)[1] | dict(given))
+    return WorkerHandle(make, settings.python, distrust) if settings.need_worker(cls) else make()
+
+
+def _is_profile(cls: type[Backend]) -> bool:
+    return issubclass(cls, backend_class(PROFILE))
+
+
+def _configured(handle: Handle, given: Mapping[str, Any]) -> Handle:
+    """A handle in this process, with these settings over its own."""
+    profile = handle_of(given[PROFILE]) if PROFILE in given else handle.profile
+    return Handle(handle.plugin, profile, handle.recipe, handle.settings.updated(given))
 
 
 def candidates() -> list[Handle]:
@@ -79,12 +150,12 @@ def candidates() -> list[Handle]:
     return offered
 
 
-def from_file(name: str, options: Mapping[str, str]) -> Handle:
+def from_file(name: str, options: Mapping[str, str], *, distrust: float = 0) -> Handle:
     """The backend that a model file names. The file chooses no code and no unlisted option."""
     cls = backend_class(name)
-    if unknown := sorted(options.keys() - cls.saved_options):
+    if unknown := sorted((options.keys() - cls.saved_options) | _split(cls, options)[1].keys()):
         raise OnnxifiError(f"A model file may not set option {unknown[0]!r} of backend {name!r}.")
-    return _create(cls, name, options)
+    return _from_class(partial(backend_class, name), name, options, {}, distrust)
 
 
 def backend_class(name: str) -> type[Backend]:
@@ -143,17 +214,33 @@ def _options(name: str, text: str) -> dict[str, str]:
     return options
 
 
-def _create(cls: type[Backend], label: str, options: Mapping[str, str]) -> Handle:
+def _checked(cls: type[Backend], label: str) -> type[Backend]:
     if not (isinstance(cls, type) and issubclass(cls, Backend)):
         raise OnnxifiError(f"{label} is not a subclass of onnxifi_py.Backend.")
+    return cls
+
+
+def _split(cls: type[Backend], options: Mapping[str, str]) -> tuple[dict[str, str], dict[str, Any]]:
+    """The backend's own options, and the settings. A name that its class takes is its own."""
+    ours = set(_SETTINGS).difference(inspect.signature(cls).parameters)
+    own = {key: value for key, value in options.items() if key not in ours}
+    return own, {key: value for key, value in options.items() if key in ours}
+
+
+def _create(
+    find: Callable[[], type[Backend]],
+    label: str,
+    written: Mapping[str, str],
+    given: Mapping[str, Any],
+) -> Handle:
+    cls = _checked(find(), label)
     known = inspect.signature(cls).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
-    options = dict(options)
-    profile = None if PROFILE in known else options.pop(PROFILE, None)
+    options, settings = _split(cls, written)
     for key in options:
         if key not in known and not takes_any:
             raise OnnxifiError(
-                f"Backend {label!r} has no option {key!r}.{suggest(key, known)} "
+                f"Backend {label!r} has no option {key!r}.{suggest(key, [*known, *_SETTINGS])} "
                 f"Its options: {', '.join(known) or 'none'}."
             )
     for key, parameter in known.items():
@@ -166,7 +253,7 @@ def _create(cls: type[Backend], label: str, options: Mapping[str, str]) -> Handl
     try:
         # A profile is data, and pickles as that, in case its file is gone.
         recipe = None if label == PROFILE else partial(cls, **options)
-        return Handle(cls(**options), None if profile is None else handle_of(profile), recipe)
+        return _configured(Handle(cls(**options), None, recipe), settings | dict(given))
     except OnnxifiError:
         raise
     except Exception as error:

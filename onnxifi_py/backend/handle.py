@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,8 +16,10 @@ import xxhash
 
 from onnxifi_py.backend.contract import Backend, Compiled
 from onnxifi_py.backend.executable import Executable
+from onnxifi_py.backend.external import ExternalBackend
 from onnxifi_py.backend.patterns import parse_pattern
 from onnxifi_py.backend.refusal import Code, Refusal
+from onnxifi_py.backend.settings import Settings
 from onnxifi_py.backend.tensor import DeviceTensor
 from onnxifi_py.errors import OnnxifiError, gist
 from onnxifi_py.model.inference import Types
@@ -39,6 +41,7 @@ class Handle:
         plugin: The backend itself.
         profile: Laid over it, so that it takes only what both take.
         recipe: Makes the plugin anew. If there is one, it is pickled in the plugin's place.
+        settings: Where the user wants it to run.
     """
 
     def __init__(
@@ -46,7 +49,15 @@ class Handle:
         plugin: Backend,
         profile: Handle | None = None,
         recipe: Callable[[], Backend] | None = None,
+        settings: Settings | None = None,
     ) -> None:
+        self.settings = settings = settings or Settings()
+        self.wants_worker = settings.need_worker(plugin)
+        if isinstance(plugin, ExternalBackend):
+            wanted = settings.python or plugin.python, settings.timeout or plugin.timeout
+            if wanted != (plugin.python, plugin.timeout):
+                plugin = copy(plugin)
+                plugin.python, plugin.timeout = wanted
         self.plugin, self.profile, self.recipe = plugin, profile, recipe
         self.name = plugin.name or type(plugin).__name__.lower()
         self.options = dict(plugin.options)
@@ -65,20 +76,22 @@ class Handle:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.recipe:
-            return _made_anew, (self.recipe, self.profile)
-        return Handle, (self.plugin, self.profile)
+            return _made_anew, (self.recipe, self.profile, self.settings)
+        return Handle, (self.plugin, self.profile, None, self.settings)
 
     def __repr__(self) -> str:
         return f"<Backend {self.label}>"
 
     def another(self) -> Handle:
         """A handle on the same plugin, whose `close` leaves this one's executables alone."""
-        return Handle(self.plugin, self.profile, self.recipe)
+        return Handle(self.plugin, self.profile, self.recipe, self.settings)
 
     def close(self) -> None:
         """Close all that it has compiled."""
         for executable in [*self._executables]:
             executable.close()
+        if isinstance(self.plugin, ExternalBackend) and "worker" in vars(self.plugin):
+            self.plugin.worker.rest()
 
     @property
     def label(self) -> str:
@@ -202,8 +215,8 @@ class Handle:
         return executable
 
 
-def _made_anew(recipe: Callable[[], Backend], profile: Handle | None) -> Handle:
-    return Handle(recipe(), profile, recipe)
+def _made_anew(recipe: Callable[[], Backend], profile: Handle | None, settings: Settings) -> Handle:
+    return Handle(recipe(), profile, recipe, settings)
 
 
 def _overrides(plugin: Backend, hook: str) -> bool:

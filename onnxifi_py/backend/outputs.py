@@ -28,8 +28,18 @@ def why_not_tensor(
     if value.dtype != dtype and not {value.dtype.kind, dtype.kind} <= {*"OUS"}:
         return f"has type {value.dtype}, not {dtype}"
     if not fits(value.shape, shape):
-        return f"has shape {shape_text(value.shape)}, not {shape_text(shape)}"
+        return f"has shape {shape_text(value.shape)}, not {shape_text(shape)}{_layout_hint(value.shape, shape)}"
     return None
+
+
+def _layout_hint(found: tuple[int, ...], wanted: Shape | None) -> str:
+    if len(found) > 2 and fits((found[0], found[-1], *found[1:-1]), wanted):
+        return ", which looks like channels last (NHWC) in place of first"
+    if len(found) > 2 and fits((found[0], *found[2:], found[1]), wanted):
+        return ", which looks like channels first (NCHW) in place of last"
+    if sorted(map(str, found)) == sorted(map(str, wanted or ())):
+        return ", which looks like another layout"
+    return ""
 
 
 def mismatch(subgraph: Subgraph, inputs: Sequence[Any], outputs: Any) -> str | None:

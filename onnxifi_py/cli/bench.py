@@ -15,6 +15,8 @@ def bench(
     cut_options: CutOptions,
     inputs: options.Samples = None,
     seconds: Annotated[float, Option(min=0, max=3600, help="How long to time.")] = 5,
+    check_runs: options.CheckRuns = None,
+    tolerance: options.Tolerance = None,
     as_json: options.Json = False,
 ) -> None:
     """Time a model beside plain onnxruntime: latency, start-up and each piece."""
@@ -27,6 +29,8 @@ def bench(
         samples,
         seconds=seconds,
         strict=cut_options.strict,
+        check=check_runs or "first",
+        tolerance=tolerance,
     )
     if as_json:
         options.print_json(result.to_dict())

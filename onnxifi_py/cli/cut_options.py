@@ -45,18 +45,24 @@ class CutOptions:
         """As `transform` takes them."""
         return {name: _parsed(name, value) for name, value in self.given.items()}
 
-    def transform(self, path: Path) -> Partition:
-        """The model, cut as they say."""
+    def transform(self, path: Path, *, isolate: bool = False) -> Partition:
+        """The model, cut as they say. With `isolate`, even the questions go to a worker."""
         from onnxifi_py.partition.transform import transform
 
-        return transform(path, **self.options())
+        options = self.options()
+        if isolate:
+            from onnxifi_py.backend.discovery import handles_of
+            from onnxifi_py.measure.verify import STARTING
 
-    def partitioned(self, path: Path) -> Partition | Path:
+            options["backend"] = handles_of(options.get("backend", "openvino"), distrust=STARTING)
+        return transform(path, **options)
+
+    def partitioned(self, path: Path, *, isolate: bool = False) -> Partition | Path:
         """A file that is partitioned already stays as it is, unless an option says otherwise."""
         from onnxifi_py.model.read import is_partitioned
 
         as_it_is = self.given.keys() <= {"strict"} and is_partitioned(path)
-        return path if as_it_is else self.transform(path)
+        return path if as_it_is else self.transform(path, isolate=isolate)
 
 
 def _parsed(name: str, value: Any) -> Any:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any, Literal, TextIO
 
 from typer import Argument, Option
 
@@ -25,7 +25,13 @@ Samples = Annotated[
     Option("--inputs", metavar="FILE.npz", help="Real sample inputs. Repeat it for several."),
 ]
 Tolerance = Annotated[
-    float | None, Option(help="The largest relative error. Default: full precision.")
+    float | None, Option(help="The largest relative error. Default: what suits the precision.")
+]
+CheckRuns = Annotated[
+    Literal["first", "always", "never"] | None,
+    Option(
+        "--check-runs", help="Which runs of a region to compare with the fallback. Default: first."
+    ),
 ]
 CustomOps = Annotated[
     list[Path] | None,

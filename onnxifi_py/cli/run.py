@@ -9,7 +9,6 @@ from typer import Exit, Option
 from onnxifi_py.cli import options
 from onnxifi_py.cli.cut_options import CutOptions, with_cut_options
 from onnxifi_py.cli.files import model_path
-from onnxifi_py.errors import OnnxifiError
 
 
 @with_cut_options
@@ -21,8 +20,12 @@ def run(
         Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")
     ] = None,
     check: Annotated[bool, Option("--check", help="Then verify it on the same inputs.")] = False,
+    check_runs: options.CheckRuns = None,
     tolerance: options.Tolerance = None,
     custom_ops: options.CustomOps = None,
+    save: Annotated[
+        Path | None, Option(metavar="FILE.onnx", help="Save the cut, less the nodes found wrong.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model once. One that is not partitioned yet, or given -b and the like, is cut first."""
@@ -36,17 +39,18 @@ def run(
     from onnxifi_py.runtime.session import Session
 
     path = model_path(model)
-    if check and custom_ops:
-        raise OnnxifiError("--check cannot run custom ops. Leave one of the two options out.")
     protected = [path, *filter(None, [inputs])]
-    if output:
-        check_target(output, protected)
+    for target in filter(None, (output, save)):
+        check_target(target, protected)
     given = read_arrays(inputs) if inputs else None
     # For a partitioned file, --shape only says what to generate.
     as_it_is = is_partitioned(path) and not cut_options.given.keys() - {"shapes", "strict"}
     part = None if as_it_is else cut_options.transform(path)
     feed = generate(part.source, {}) if part and given is None else given  # refuses a huge shape
-    session = Session(part or path, strict=cut_options.strict, custom_ops=custom_ops or ())
+    # Under --strict the session's own check would end the command before --check could report.
+    mode = check_runs or ("never" if check and cut_options.strict else "first")
+    shared: dict[str, Any] = {"custom_ops": custom_ops or (), "tolerance": tolerance}
+    session = Session(part or path, strict=cut_options.strict, check=mode, **shared)
     feed = generate(session.source, cut_options.shapes) if feed is None else feed
     started = time.perf_counter()
     results = session.run(None, feed)
@@ -61,7 +65,9 @@ def run(
         "outputs": rows,
         "stats": session.stats(),
     }
-    verdict = verify(part or path, feed, tolerance=tolerance) if check else None
+    verdict = verify(part or path, feed, **shared) if check else None
+    if save:
+        session.save(save)
     if output:
         arrays = {row["name"]: result for row, result in zip(rows, results, strict=True)}
         write_arrays(output, arrays, [*protected, *session.source.files])
@@ -69,9 +75,9 @@ def run(
         options.print_json(summary | ({"check": verdict.to_dict()} if verdict else {}))
     else:
         print(f"{partition_report(part, path.name)}\n\n" if part else "", end="")
-        print(
-            run_report(summary, generated=given is None) + (f"\nWrote {output}" if output else "")
-        )
+        print(run_report(summary, generated=given is None))
+        for written in filter(None, (output, save)):
+            print(f"Wrote {written}")
     if verdict and not as_json:
         print(f"\n{verify_report(verdict)}")
     if verdict and not verdict.ok:

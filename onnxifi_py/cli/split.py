@@ -18,6 +18,7 @@ def split(
         Path | None, Option("--output", "-o", metavar="DIR", help="Default: <stem>.pieces, here.")
     ] = None,
     inputs: options.Samples = None,
+    custom_ops: options.CustomOps = None,
     as_json: options.Json = False,
 ) -> None:
     """Write each piece as a standalone ONNX file, with a manifest."""
@@ -26,7 +27,9 @@ def split(
 
     path, samples = model_path(model), read_samples(inputs)
     output = output or Path(f"{path.stem}.pieces")
-    manifest = exporter.split(cut_options.partitioned(path), output, samples)
+    manifest = exporter.split(
+        cut_options.partitioned(path), output, samples, custom_ops=custom_ops or ()
+    )
     if as_json:
         options.print_json(manifest)
     else:

@@ -20,6 +20,7 @@ def tune(
     output: Annotated[
         Path | None, Option("--output", "-o", help="Default: <stem>.tuned.onnx, here.")
     ] = None,
+    custom_ops: options.CustomOps = None,
     as_json: options.Json = False,
 ) -> None:
     """Find the fastest engines, precisions and shapes within a tolerance, and save the result."""
@@ -37,6 +38,7 @@ def tune(
         tolerance=tolerance,
         backends=backends,
         budget=budget,
+        custom_ops=custom_ops or (),
         **settings,
     )
     part.save(output)

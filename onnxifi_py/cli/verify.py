@@ -24,6 +24,7 @@ def verify(
         Path | None,
         Option(metavar="PATH", help="A device's outputs, to check against MODEL, a split folder."),
     ] = None,
+    custom_ops: options.CustomOps = None,
     as_json: options.Json = False,
 ) -> None:
     """Check each region and the whole model against onnxruntime, and name the nodes at fault."""
@@ -38,7 +39,12 @@ def verify(
         raise OnnxifiError(f"{path} is a split folder. Give the device's outputs with --captured.")
     else:
         samples = read_samples(inputs)
-        verdict = checker.verify(cut_options.partitioned(path), samples, tolerance=tolerance)
+        verdict = checker.verify(
+            cut_options.partitioned(path, isolate=True),
+            samples,
+            tolerance=tolerance,
+            custom_ops=custom_ops or (),
+        )
     written = verdict.save_repro(repro) if repro else []
     if as_json:
         options.print_json(verdict.to_dict() | {"repro": [*map(str, written)]})

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.export.manifest import read_manifest
-from onnxifi_py.measure.error import Measure
-from onnxifi_py.measure.reference import checked_tolerance, measured
 from onnxifi_py.measure.verdict import Verdict
 from onnxifi_py.model.arrays import read_arrays, typed_as
+from onnxifi_py.runtime.checks.difference import Measure, difference
+from onnxifi_py.runtime.checks.tolerance import checked_tolerance
 
 
 def verify_captured(
@@ -58,8 +58,8 @@ def verify_captured(
             expected = typed_as(expected, kind)
             ours = typed_as(array, kind)
             ours = ours.astype(expected.dtype) if ours.dtype.kind == expected.dtype.kind else ours
-            errors[f"{file.removesuffix('.outputs.npz')}: {name}"] = measured(
-                measure, ours, expected
+            errors[f"{file.removesuffix('.outputs.npz')}: {name}"] = difference(
+                ours, expected, None, measure
             )
     if not errors:
         raise OnnxifiError(

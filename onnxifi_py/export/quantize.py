@@ -28,6 +28,7 @@ from onnxifi_py.model.types import dims
 from onnxifi_py.model.weights import attach
 from onnxifi_py.model.write import write_model
 from onnxifi_py.progress import announce
+from onnxifi_py.runtime.checks.difference import least_tolerance
 from onnxifi_py.runtime.feeds import Feed, Samples, samples_of
 from onnxifi_py.runtime.session import Session
 
@@ -88,7 +89,8 @@ def quantize(
     replacements = {node: writer.rewrite(node, *site, largest) for node, site in sites.items()}
     result = edited(model, replacements, lambda proto: writer.prepend(proto.graph))
     announce("Measuring the error")
-    errors = Reference(seeded(original), samples, None).errors_of(Session(seeded(result)))
+    found = Reference(seeded(original), samples, None).differences_of(Session(seeded(result)))
+    errors = {name: least_tolerance(each) for name, each in found.items()}
     counts = len(writer.weights), len(largest)
     return Quantized(result, target.name, *counts, _bytes(original), _bytes(result), errors)
 

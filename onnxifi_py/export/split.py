@@ -17,8 +17,8 @@ from onnxifi_py.measure.trace import trace
 from onnxifi_py.model.arrays import write_arrays
 from onnxifi_py.model.index import Model
 from onnxifi_py.model.inference import port, refined
-from onnxifi_py.model.protos import all_nodes
 from onnxifi_py.model.read import Source
+from onnxifi_py.model.standalone import make_portable
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.model.types import UNKNOWN, dims, has_rank, loosened, type_of, type_text
 from onnxifi_py.model.weights import attach
@@ -27,20 +27,25 @@ from onnxifi_py.progress import announce
 from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.regions.pieces import Piece, pieces_of
 from onnxifi_py.runtime.feeds import Samples, samples_of
-
-# The IR version that brought the element types from each number on.
-_IR_FOR_TYPE = {16: 4, 17: 9, 21: 10, 23: 11, 24: 12, 25: 13, 27: 14}
+from onnxifi_py.runtime.session import Libraries
 
 
 def split(
-    model: PartitionedModel | Source, folder: str | os.PathLike[str], inputs: Samples | None = None
+    model: PartitionedModel | Source,
+    folder: str | os.PathLike[str],
+    inputs: Samples | None = None,
+    *,
+    sess_options: object = None,
+    custom_ops: Libraries = (),
 ) -> dict[str, Any]:
     """Write each piece as a checked ONNX file, and return the manifest.
 
     With `inputs`, each piece's real inputs and outputs are saved too. The folder must be new, empty
-    or an earlier split, which is replaced only when the new one is complete.
+    or an earlier split, which is replaced only when the new one is complete. `sess_options` and
+    `custom_ops` are as for Session.
     """
-    part = load(model)
+    part = load(model, has_custom_ops=bool(custom_ops or sess_options))
+    fallback = {"sess_options": sess_options, "custom_ops": custom_ops}
     source, pieces = part.source, pieces_of(part.source, part.regions)
     ports = {name: None for piece in pieces for name in (*piece.reads, *piece.writes)}
     if not all(has_rank(source.types.get(name, UNKNOWN)) for name in ports):
@@ -51,7 +56,9 @@ def split(
         with replacing_split(Path(folder).absolute(), source.files) as draft:
             entries = [_entry(piece, number, len(pieces)) for number, piece in enumerate(pieces)]
             seen: dict[str, list[onnx.TypeProto]] = {name: [] for name in ports}
-            for number, values in enumerate(trace(source, ports, samples) if samples else ()):
+            for number, values in enumerate(
+                trace(source, ports, samples, **fallback) if samples else ()
+            ):
                 for name in ports:
                     seen[name].append(type_of(values[name]))
                 if inputs is not None:
@@ -113,18 +120,7 @@ def _write_piece(
     weights = dict(subgraph.weights) | {
         name: source.weights[name] for name in defaults if name in source.weights
     }
-    for node in all_nodes(graph.node):
-        node.ClearField("metadata_props")
-    newest_type = max(subgraph.element_types, default=0)
-    model.ir_version = max(
-        onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True),
-        *(version for first, version in _IR_FOR_TYPE.items() if newest_type >= first),
-        4 if graph.initializer else 3,
-        8
-        if any(value.type.HasField("optional_type") for value in (*graph.input, *graph.output))
-        else 3,
-        *(10 if function.overload else 8 for function in model.functions),
-    )
+    make_portable(model, subgraph.element_types)
     data = write_model(model, weights, path, [])
     try:
         onnx.checker.check_model(path)

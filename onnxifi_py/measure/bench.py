@@ -13,7 +13,8 @@ from onnxifi_py.measure.timing import Timing, cycling, race
 from onnxifi_py.model.read import Source
 from onnxifi_py.progress import announce
 from onnxifi_py.regions.partitioned import PartitionedModel, load
-from onnxifi_py.runtime.feeds import Feeds, Samples, samples_of
+from onnxifi_py.runtime.checks.probation import PASSES, Check
+from onnxifi_py.runtime.feeds import Feed, Feeds, Samples, samples_of
 from onnxifi_py.runtime.program import Program, Step
 from onnxifi_py.runtime.session import Session
 from onnxifi_py.runtime.specializations import SIGHTINGS
@@ -55,13 +56,15 @@ def bench(
     *,
     seconds: float = 5,
     strict: bool = False,
+    check: Check = "first",
+    tolerance: float | None = None,
 ) -> Benchmark:
     """The samples take turns, and so do the two engines, in blocks."""
     part = load(model)
     source, samples = part.source, samples_of(part.source, inputs)
     positional = Feeds(source)
     started = time.perf_counter()
-    session = Session(part, strict=strict)
+    session = Session(part, strict=strict, check=check, tolerance=tolerance)
     session.run(None, samples[0])
     startup, started = time.perf_counter() - started, time.perf_counter()
     plain = Session(source).program  # the uncut model on onnxruntime, less our checks of a feed
@@ -70,13 +73,20 @@ def bench(
     plain_startup = time.perf_counter() - started
     announce("Timing")
     ours = cycling(partial(session.run, None), samples)
-    for _ in range(SIGHTINGS * len(samples)):  # so that no compile falls into the timing
-        ours()
+    warm_up(session, samples)
     times = race({"ours": ours, "theirs": theirs}, seconds)
     pieces = _time_pieces(session, [positional(feed) for feed in samples], seconds / 5)
     return Benchmark(
         times["ours"], startup, times["theirs"], plain_startup, pieces, session.stats()["regions"]
     )
+
+
+def warm_up(session: Session, samples: Sequence[Feed]) -> None:
+    """Run until every form is compiled and trusted, so that none of that falls into a timing."""
+    for _ in range(SIGHTINGS + PASSES):
+        for feed in samples:
+            session.run(None, feed)
+            session.settle()
 
 
 def _time_pieces(

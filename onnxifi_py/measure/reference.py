@@ -2,42 +2,29 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
-from onnxifi_py.errors import OnnxifiError
-from onnxifi_py.measure.error import Measure, error
 from onnxifi_py.measure.trace import trace
 from onnxifi_py.model.edit import edited
 from onnxifi_py.model.index import Model, Node
 from onnxifi_py.model.ops import is_random
 from onnxifi_py.model.protos import attributes, refill
 from onnxifi_py.progress import announce
+from onnxifi_py.runtime.checks.difference import (
+    Difference,
+    Measure,
+    difference,
+    least_tolerance,
+    worst,
+)
 from onnxifi_py.runtime.feeds import Feed
 from onnxifi_py.runtime.session import Session
 
-FULL_PRECISION = 1e-4  # what two float32 engines may differ by
 _RELAYOUTS = frozenset("Cast Flatten Identity Reshape Squeeze Transpose Unsqueeze".split())
-
-
-def checked_tolerance(tolerance: float | None, model: Model | None = None) -> float:
-    """By default, what engines may differ by in the narrowest floats that the model computes in."""
-    if tolerance is None:
-        half = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
-        return (
-            1e-2
-            if model and half & set(map(model.element_type, model.producer))
-            else FULL_PRECISION
-        )
-    if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
-        raise OnnxifiError(
-            f"No result can meet a tolerance of {tolerance!r}. Give a relative error, such as 1e-2."
-        )
-    return tolerance
 
 
 def seeded(model: Model) -> Model:
@@ -60,12 +47,14 @@ def seeded(model: Model) -> Model:
 class Reference:
     """The uncut model's results on some samples."""
 
-    def __init__(self, model: Model, samples: Sequence[Feed], measure: Measure | None) -> None:
+    def __init__(
+        self, model: Model, samples: Sequence[Feed], measure: Measure | None, **fallback: Any
+    ) -> None:
         announce("Running the reference")
         self.samples = samples
         self._names = model.graph.outputs
         self._measure = measure
-        self._session = Session(model)
+        self._session = Session(model, **fallback)
         self._random = any(is_random(node.proto) for node in model.nodes.values())
         self._passes = [self._one_pass(self._session)]
         trails = {
@@ -74,7 +63,7 @@ class Reference:
         watched = [
             n for trail in trails.values() for node in trail for n in (*node.reads, *node.writes)
         ]
-        traces = trace(model, watched, samples) if trails else ({} for _ in samples)
+        traces = trace(model, watched, samples, **fallback) if trails else ({} for _ in samples)
         self._parts = [
             {n: _labels(trail, values) for n, trail in trails.items()} for values in traces
         ]
@@ -82,35 +71,28 @@ class Reference:
     def _one_pass(self, session: Session) -> list[list[Any]]:
         return [session.run(None, feed) for feed in self.samples]
 
-    def errors(self, results: Sequence[Sequence[Any]], turn: int = 0) -> dict[str, float]:
-        """For each output, its largest error on any sample.
+    def differences(self, results: Sequence[Sequence[Any]], turn: int = 0) -> dict[str, Difference]:
+        """For each output, its largest difference on any sample.
 
         `turn` counts the session's earlier passes over the samples, on which its draws depend.
         """
         while self._random and len(self._passes) <= turn:
             self._passes.append(self._one_pass(self._session))
         right = self._passes[turn if self._random else 0]
-        worst = dict.fromkeys(self._names, 0.0)
-        for found, expected, parts in zip(results, right, self._parts, strict=True):
-            for name, ours, theirs in zip(self._names, found, expected, strict=True):
-                worst[name] = max(
-                    worst[name], measured(self._measure, ours, theirs, parts.get(name))
-                )
-        return worst
+        found: dict[str, list[Difference]] = {name: [] for name in self._names}
+        for given, expected, parts in zip(results, right, self._parts, strict=True):
+            for name, ours, theirs in zip(self._names, given, expected, strict=True):
+                found[name].append(difference(ours, theirs, parts.get(name), self._measure))
+        return {name: worst(each) for name, each in found.items()}
 
-    def errors_of(self, session: Session, turn: int = 0) -> dict[str, float]:
-        """`errors`, for one pass of the session over the samples."""
-        return self.errors(self._one_pass(session), turn)
+    def differences_of(self, session: Session, turn: int = 0) -> dict[str, Difference]:
+        """`differences`, for one pass of the session over the samples."""
+        return self.differences(self._one_pass(session), turn)
 
 
-def measured(
-    measure: Measure | None, result: Any, reference: Any, parts: np.ndarray | None = None
-) -> float:
-    """The error by the user's measure, or else by ours."""
-    if measure is None or getattr(result, "shape", None) != getattr(reference, "shape", None):
-        return error(result, reference, parts)
-    value = float(measure(result, reference))
-    return math.inf if math.isnan(value) else value
+def largest(differences: Mapping[str, Difference]) -> float:
+    """The least tolerance that all of them are within."""
+    return least_tolerance(worst(differences.values()))
 
 
 def _back_to_concat(model: Model, name: str) -> list[Node]:

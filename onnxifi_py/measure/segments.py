@@ -12,7 +12,7 @@ from typing import Any
 
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError
-from onnxifi_py.measure.reference import Reference
+from onnxifi_py.measure.reference import Reference, largest
 from onnxifi_py.measure.search import fastest, narrowest
 from onnxifi_py.measure.timing import cycling, race
 from onnxifi_py.model.costs import Costs
@@ -56,7 +56,11 @@ class Segments:
     """The search for a mix of engines."""
 
     def __init__(
-        self, job: Job, reference: Reference, warm: Callable[[Session, Sequence[Any]], object]
+        self,
+        job: Job,
+        reference: Reference,
+        warm: Callable[[Session, Sequence[Any]], object],
+        **fallback: Any,
     ) -> None:
         model, complete = job.model, Feeds(job.model)
         self._nodes = reach(model.graph.live, model.graph.outputs)
@@ -64,7 +68,8 @@ class Segments:
         if not all(has_rank(model.types.get(name, UNKNOWN)) for name in written):
             model = refined(model)
         self._job, self._model, self._costs = job, model, Costs.of(model)
-        self._reference, self._warm, self._engines = reference, warm, Engines()
+        self._reference, self._warm, self._engines = reference, warm, Engines(**fallback)
+        self._fallback = fallback
         self._widths = dict(zip(self._nodes, self._crossing(), strict=True))
         constants = [name for name in model.graph.outputs if name in model.constants]
         known = dict(zip(constants, fold(model, constants, evaluate), strict=True))
@@ -124,7 +129,7 @@ class Segments:
         for backend in job.backends:
             try:
                 part = partition(job.only([backend]))
-                session = Session(part, cache=False)
+                session = Session(part, cache=False, check="never", **self._fallback)
                 self._warm(session, feeds)
             except OnnxifiError:
                 continue
@@ -147,7 +152,7 @@ class Segments:
                 results.append([values[name] for name in self._model.graph.outputs])
         except OnnxifiError:  # rounding changed a shape
             return math.inf
-        return max(self._reference.errors(results).values())
+        return largest(self._reference.differences(results))
 
     def _harm(self, segment: Segment, engine: Engine) -> float:
         if engine not in segment.harm:

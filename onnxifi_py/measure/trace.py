@@ -13,7 +13,9 @@ from onnxifi_py.runtime.feeds import Feed, Feeds
 from onnxifi_py.runtime.session import Session
 
 
-def trace(model: Model, names: Iterable[str], samples: Iterable[Feed]) -> Iterator[dict[str, Any]]:
+def trace(
+    model: Model, names: Iterable[str], samples: Iterable[Feed], **fallback: Any
+) -> Iterator[dict[str, Any]]:
     """For each sample: the inputs, the outputs and these values of the main graph, on the fallback."""
     extra = [
         n for n in dict.fromkeys(names) if n not in (*model.graph.inputs, *model.graph.outputs)
@@ -21,7 +23,7 @@ def trace(model: Model, names: Iterable[str], samples: Iterable[Feed]) -> Iterat
     watched = edited(
         model, {}, lambda p: p.graph.output.extend(onnx.ValueInfoProto(name=n) for n in extra)
     )
-    session, complete = Session(watched), Feeds(model)
+    session, complete = Session(watched, **fallback), Feeds(model)
     for feed in samples:
         inputs = dict(zip(model.graph.inputs, complete(feed), strict=True))
         yield inputs | dict(zip(watched.graph.outputs, session.run(None, feed), strict=True))

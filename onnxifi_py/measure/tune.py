@@ -8,13 +8,13 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Unpack
+from typing import Any, Unpack
 
-from onnxifi_py.backend.discovery import Spec, candidates, handles_of
-from onnxifi_py.backend.handle import Handle
+from onnxifi_py.backend.discovery import Spec, handles_of, in_worker
+from onnxifi_py.backend.isolated import WorkerHandle
 from onnxifi_py.errors import OnnxifiError, OnnxifiWarning
-from onnxifi_py.measure.error import Measure
-from onnxifi_py.measure.reference import Reference, checked_tolerance, seeded
+from onnxifi_py.measure.candidates import offered, probe
+from onnxifi_py.measure.reference import Reference, largest, seeded
 from onnxifi_py.measure.segments import Engine, Segments
 from onnxifi_py.measure.timing import cycling, race
 from onnxifi_py.model.read import Source
@@ -23,11 +23,15 @@ from onnxifi_py.partition.planner import Job
 from onnxifi_py.partition.result import Partition, Trial, partition
 from onnxifi_py.partition.transform import job_of
 from onnxifi_py.progress import announce
+from onnxifi_py.regions.engines import Engines
 from onnxifi_py.regions.region import Signature
+from onnxifi_py.runtime.checks.difference import Measure
+from onnxifi_py.runtime.checks.tolerance import checked_tolerance
 from onnxifi_py.runtime.feeds import Feed, Samples, samples_of
-from onnxifi_py.runtime.session import Session
+from onnxifi_py.runtime.session import Libraries, Session
 
 _NOISE = 1.03  # a less simple plan must be faster by more than this
+_LEAST_START = 20  # seconds that a worker may take to start, which the budget does not count
 _HEADROOM = 0.8  # of the tolerance that a mix may use, since it is fitted to these very samples
 
 
@@ -39,6 +43,8 @@ def tune(
     backends: Spec | Iterable[Spec] = (),
     budget: float = 60,
     measure: Measure | None = None,
+    sess_options: object = None,
+    custom_ops: Libraries = (),
     **options: Unpack[Options],
 ) -> Partition:
     """Choose the engine, precision and fixed or open shapes for each part of the model.
@@ -50,27 +56,48 @@ def tune(
         backends: The candidates beside the fallback. Default: what the installed backends offer.
         budget: Seconds after which no further plan is tried.
         measure: Your own error, as a function of the result and the reference.
+        sess_options, custom_ops: As for Session.
         options: Those of `transform` that say what may go where, such as `deny`.
     """
     if not isinstance(budget, int | float) or not budget > 0:
         raise OnnxifiError(f"The budget must be a number of seconds, not {budget!r}.")
+    fallback = {"sess_options": sess_options, "custom_ops": custom_ops}
+    starting = max(budget, _LEAST_START)
+    given = handles_of(backends, distrust=starting)
+    tried = offered(given, lower=tolerance is not None and inputs is not None)
     deadline = time.perf_counter() + budget
-    offered = _candidates(handles_of(backends), lower=tolerance is not None and inputs is not None)
     if tolerance is not None and inputs is None:
         warnings.warn(
             "Generated inputs cannot justify a lower precision. Give real ones.",
             OnnxifiWarning,
             stacklevel=2,
         )
-    job = job_of(graph, offered, options)
+    job = job_of(graph, tried, options)
     model = job.model
     allowed = min(
         checked_tolerance(tolerance, model),
         checked_tolerance(None, model) if inputs is None else math.inf,
     )
-    tuner = _Tuner(job, samples_of(model, inputs), measure, allowed, deadline)
+    samples, survivors = samples_of(model, inputs), []
+    for backend in tried:
+        started = time.perf_counter()
+        is_instance = given and not isinstance(backend, WorkerHandle)  # the user's own
+        if is_instance or started > deadline:
+            survivors.append(backend)
+            continue
+        isolated = in_worker(backend, starting)
+        deadline += time.perf_counter() - started
+        others = [isolated if each is backend else each for each in tried]
+        seconds = (deadline - time.perf_counter()) / 2
+        if deployed := probe(
+            replace(job, backends=others), isolated, samples[0], seconds, **fallback
+        ):
+            survivors.append(deployed)
+    is_complete = len(survivors) == len(tried)
+    job = replace(job, backends=survivors or [Engines().fallback])
+    tuner = _Tuner(job, samples, measure, allowed, deadline, fallback, len(survivors))
     best = tuner.best()
-    if len(tuner.plans) == 1:
+    if len(tuner.plans) == 1 and is_complete:
         problem = f"The budget of {budget:g} s ended before any backend was measured"
         warnings.warn(
             f"{problem}, so everything runs on the fallback. Raise it.",
@@ -91,16 +118,6 @@ def tune(
     return tuner.finish(best)
 
 
-def _candidates(given: list[Handle], *, lower: bool) -> list[Handle]:
-    offered = given or candidates()
-    full = [backend for backend in offered if not backend.is_reduced_precision]
-    if not (offered if lower else full):
-        raise OnnxifiError(
-            "There is no backend to tune for. One of lower precision needs real inputs and a tolerance."
-        )
-    return [*full, *(backend for backend in offered if lower and backend not in full)]
-
-
 @dataclass(eq=False)
 class _Candidate:
     label: str
@@ -119,11 +136,14 @@ class _Tuner:
         measure: Measure | None,
         allowed: float,
         deadline: float,
+        fallback: Mapping[str, Any],
+        candidates: int,
     ) -> None:
+        self._fallback, self._candidates = fallback, job.backends[:candidates]
         self.plans: list[_Candidate] = []  # the simplest first
         self._original, self._job = job, replace(job, model=seeded(job.model))
         self._samples = samples
-        self._reference = Reference(self._job.model, samples, measure)
+        self._reference = Reference(self._job.model, samples, measure, **fallback)
         self._allowed = allowed
         self._deadline = deadline
 
@@ -132,7 +152,7 @@ class _Tuner:
 
     def best(self) -> _Candidate:
         longest = 0.0
-        for engine in (None, *self._job.backends):
+        for engine in (None, *self._candidates):
             started = time.perf_counter()
             if engine is None or self._left() > longest:
                 self._try(
@@ -147,7 +167,7 @@ class _Tuner:
         self._race(self.plans, 1.0)
         best = self._choose()
         reserve = 1.5 * longest + 4  # for building and timing the last plans
-        if self._left() > 2 * reserve:
+        if self._candidates and self._left() > 2 * reserve:
             self._try_a_mix(reserve)
             best = self._choose()
         if (
@@ -168,7 +188,7 @@ class _Tuner:
         return self._choose()
 
     def _try_a_mix(self, reserve: float) -> None:
-        segments = Segments(self._job, self._reference, _warm)
+        segments = Segments(self._job, self._reference, _warm, **self._fallback)
         if not segments.divide(lambda: self._left() > reserve):
             return
         singles = (plan for plan in self.plans if plan.session)
@@ -189,10 +209,12 @@ class _Tuner:
         announce(f"Trying {label}")
         part = _specialized(_placed(replace(self._job, strict=False), engines), {})
         try:
-            session = Session(part, strict=True, cache=False)
-            error = max(self._reference.errors_of(session).values())
+            session = Session(part, strict=True, cache=False, check="never", **self._fallback)
+            error = largest(self._reference.differences_of(session))
             if fixed and _fix_shapes(session, len(self._samples)):
-                error = max(error, *self._reference.errors_of(session, turn=1).values())
+                for turn in (1, 2):  # the forms are built beside the first, and make the second
+                    error = max(error, largest(self._reference.differences_of(session, turn)))
+                    session.settle()
             if any(piece.fallback_runs and not piece.runs for piece in session.pieces):
                 raise OnnxifiError("A region never computed, so nothing is known of its error.")
             pieces = session.pieces
@@ -269,3 +291,4 @@ def _warm(session: Session, samples: Sequence[Feed]) -> None:
     if _fix_shapes(session, len(samples)):
         for feed in samples:
             session.run(None, feed)
+        session.settle()

@@ -17,6 +17,7 @@ from onnxifi_py.model.arrays import write_arrays
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.model.weights import Weight
 from onnxifi_py.model.write import write_model
+from onnxifi_py.runtime.checks.difference import Difference, worst
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,25 @@ class RegionCheck:
 
     region: int
     backend: str
-    error: float | None  # None if the inputs never reached it
-    problem: str | None  # why it gave no result
+    tolerance: float
+    difference: Difference | None  # None if the inputs never reached it
+    rounding: Difference | None = None  # how far that moves the fallback, if it is the explanation
+    is_idle: bool = False  # whether the backend declined every run
+
+    @property
+    def error(self) -> float | None:
+        """Its relative error."""
+        return self.difference.error if self.difference else None
+
+    @property
+    def problem(self) -> str | None:
+        """Why it has no figure."""
+        return self.difference.problem if self.difference else None
+
+    @property
+    def ok(self) -> bool:
+        """Whether it is within its tolerance."""
+        return self.difference is None or self.difference.is_within(self.tolerance)
 
 
 @dataclass(frozen=True)
@@ -36,16 +54,26 @@ class Fault:
     region: int
     nodes: list[str]
     ops: list[str]
-    error: float
-    problem: str | None
+    blamed: int  # which of the nodes to keep from the backend
+    difference: Difference
     subgraph: Subgraph = field(repr=False)
     inputs: Mapping[str, Any] = field(repr=False)
     expected: Mapping[str, Any] = field(repr=False)
 
     @property
+    def error(self) -> float:
+        """Its relative error."""
+        return self.difference.error
+
+    @property
+    def problem(self) -> str | None:
+        """Why it has no figure."""
+        return self.difference.problem
+
+    @property
     def flag(self) -> str:
-        """The option that keeps its last node on the fallback."""
-        return f"--pin {shlex.quote(f'{self.nodes[-1]}=fallback')}"
+        """The option that avoids it."""
+        return f"--pin {shlex.quote(f'{self.nodes[self.blamed]}=fallback')}"
 
 
 @dataclass(frozen=True)
@@ -55,7 +83,7 @@ class Verdict:
     tolerance: float
     regions: list[RegionCheck]
     faults: list[Fault]
-    outputs: dict[str, float]  # the error of each, with the whole model running as it is cut
+    differences: dict[str, Difference]  # of each output, with the whole model running as it is cut
     note: str | None = None  # on the whole model
     unchecked: list[str] | None = None  # for a split folder, offloaded pieces without a capture
     files: Sequence[Path] = field(
@@ -63,16 +91,26 @@ class Verdict:
     )  # the model's, which are never overwritten
 
     @property
+    def outputs(self) -> dict[str, float]:
+        """The relative error of each."""
+        return {name: each.error for name, each in self.differences.items()}
+
+    @property
+    def largest(self) -> Difference:
+        """The largest figures of any region or output."""
+        regions = filter(None, (check.difference for check in self.regions))
+        return worst([*regions, *self.differences.values()])
+
+    @property
     def error(self) -> float:
-        """The largest of all, which is the tolerance that would pass."""
-        return max(
-            [*(check.error or 0 for check in self.regions), *self.outputs.values()], default=0
-        )
+        """The largest relative error. Codes are apart, in `largest`."""
+        return self.largest.error
 
     @property
     def ok(self) -> bool:
-        """Whether every error is within the tolerance."""
-        return self.error <= self.tolerance
+        """Whether all is within the tolerance."""
+        outputs = (each.is_within(self.tolerance) for each in self.differences.values())
+        return all(outputs) and all(check.ok for check in self.regions)
 
     @property
     def culprits(self) -> list[str]:
@@ -89,14 +127,17 @@ class Verdict:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        fields = ("region", "nodes", "ops", "error", "problem", "flag")
-        return {
-            **{
-                key: getattr(self, key)
-                for key in ("ok", "error", "tolerance", "culprits", "outputs", "note", "unchecked")
-            },
-            "regions": [asdict(check) for check in self.regions],
-            "faults": [{key: getattr(fault, key) for key in fields} for fault in self.faults],
+
+        def some(thing: object, keys: str) -> dict[str, Any]:
+            values = ((key, getattr(thing, key)) for key in keys.split())
+            return {k: asdict(v) if isinstance(v, Difference) else v for k, v in values}
+
+        checks = "region backend error problem tolerance difference rounding"
+        faults = "region nodes ops error problem flag difference"
+        return some(self, "ok error tolerance culprits outputs note unchecked") | {
+            "differences": {name: asdict(each) for name, each in self.differences.items()},
+            "regions": [some(check, checks) for check in self.regions],
+            "faults": [some(fault, faults) for fault in self.faults],
         }
 
 

@@ -2,42 +2,41 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import Any
-
-import numpy as np
 
 from onnxifi_py.backend.contract import Compiled
 from onnxifi_py.backend.discovery import Spec, handles_of
 from onnxifi_py.backend.handle import Handle
-from onnxifi_py.errors import DeclinedError, OnnxifiError, gist
-from onnxifi_py.measure.error import Measure
-from onnxifi_py.measure.reference import Reference, checked_tolerance, measured, seeded
+from onnxifi_py.errors import OnnxifiError, gist
+from onnxifi_py.measure.reference import Reference, seeded
 from onnxifi_py.measure.verdict import Fault, RegionCheck, Verdict
-from onnxifi_py.model.dataflow import reach
-from onnxifi_py.model.index import Model, Node
+from onnxifi_py.model.index import Model
 from onnxifi_py.model.ops import is_random
 from onnxifi_py.model.read import Source
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.partition.transform import transform
 from onnxifi_py.progress import announce
-from onnxifi_py.regions.bisection import culprits
-from onnxifi_py.regions.blame import Atom, atoms_of, nodes_of
-from onnxifi_py.regions.engines import Engines, subgraph_of
+from onnxifi_py.regions.blame import Atom, head_of, nodes_of
+from onnxifi_py.regions.engines import Engines
 from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.regions.region import Region
 from onnxifi_py.runtime.assignment import assign
-from onnxifi_py.runtime.fallback import FallbackPiece, Simulator
+from onnxifi_py.runtime.checks.difference import Difference, Measure, failure
+from onnxifi_py.runtime.checks.tolerance import checked_tolerance
+from onnxifi_py.runtime.checks.trial import Judge, Trial
+from onnxifi_py.runtime.compiling import Context
+from onnxifi_py.runtime.fallback import Simulator
 from onnxifi_py.runtime.feeds import Feed, Samples, samples_of
-from onnxifi_py.runtime.session import Session
-from onnxifi_py.runtime.specializations import compile_for_any_shape
+from onnxifi_py.runtime.notices import Notices
+from onnxifi_py.runtime.policy import Policy
+from onnxifi_py.runtime.session import Libraries, Session
 
 _MOST_CALLS = 8  # of one region that are checked, since a Loop may make thousands
 _MOST_FAULTS = 3  # that are sought in one region
-_MOST_PRUNED = 8  # nodes of a fault that are each tried for whether it needs them
+STARTING = 120  # seconds that a worker may take to start
 
 
 def verify(
@@ -47,43 +46,80 @@ def verify(
     tolerance: float | None = None,
     measure: Measure | None = None,
     backends: Spec | Iterable[Spec] = (),
+    sess_options: object = None,
+    custom_ops: Libraries = (),
 ) -> Verdict:
     """Run each region on the reference's own inputs, and then the whole model.
 
     Args:
         model: A Partition or a partitioned file. Any other model is cut for `backends` first.
         inputs: One dict of inputs or several. Default: generated.
-        tolerance: The largest error allowed. Default: what it was tuned for, or full precision.
+        tolerance: The largest error allowed. Default: as for Session.
         measure: Your own error, as a function of the result and the reference.
-        backends: As for Session.
+        backends, sess_options, custom_ops: As for Session. A backend that a spec names is isolated.
     """
-    part, given = load(model), handles_of(backends)
+    fallback = {"sess_options": sess_options, "custom_ops": custom_ops}
+    part = load(model, has_custom_ops=bool(custom_ops or sess_options))
+    given = handles_of(backends, distrust=STARTING)
     if not part.regions and part.tolerance is None and part is not model:
-        part = transform(model, given or "openvino")  # type: ignore[arg-type]
-    source, regions, engines = part.source, part.regions, Engines()
-    tolerance = checked_tolerance(part.tolerance if tolerance is None else tolerance, source)
-    samples = samples_of(source, inputs)
-    assigned = assign(part, given, engines, strict=True)
-    calls = _record(part, samples)
+        given = given or handles_of("openvino", distrust=STARTING)
+        part = transform(model, given)  # type: ignore[arg-type]
+    source, samples = part.source, samples_of(part.source, inputs)
+    context, usual = Context(source, Engines(**fallback)), checked_tolerance(None, source)
+    tolerance = None if tolerance is None else checked_tolerance(tolerance)
+    policy = Policy("never", tolerance, part.tolerance, usual, Notices(strict=True))
+    assigned = assign(part, given, context.engines, strict=True, distrust=STARTING)
     checks, faults = [], []
-    for number, (region, backend) in enumerate(assigned):
-        announce(f"Checking region {number + 1}/{len(regions)}")
-        trial = _Trial(source, engines, region, backend, calls[region], measure, tolerance)
-        worst, problem = trial.run(trial.nodes) if trial.calls and trial.nodes else (None, None)
-        if worst == 0 and problem:
-            worst = math.inf
-        elif worst is not None and worst > tolerance:
-            faults += [trial.fault(number, nodes) for nodes in trial.smallest_sets()]
-        checks.append(RegionCheck(number, region.backend, worst, problem))
-    outputs, note = _whole(source, assigned, samples, measure)
-    return Verdict(tolerance, checks, faults, outputs, note, files=source.files)
+    try:
+        calls = _record(part, samples, fallback)
+        for number, (region, backend) in enumerate(assigned):
+            announce(f"Checking region {number + 1}/{len(assigned)}")
+            judge = replace(policy.judge(context, backend), measure=measure)
+            check, found = _check(number, judge, region, calls[region])
+            checks.append(check)
+            faults += found
+        differences, note = _whole(source, assigned, samples, measure, fallback)
+    finally:
+        for backend in {*given, *(backend for _, backend in assigned)}:
+            backend.close()
+    defaults = [each for each in (tolerance, part.tolerance, usual) if each is not None]
+    allowed = max((check.tolerance for check in checks), default=defaults[0])
+    return Verdict(allowed, checks, faults, differences, note, files=source.files)
+
+
+def _check(
+    number: int, judge: Judge, region: Region, calls: list[dict[str, Any]]
+) -> tuple[RegionCheck, list[Fault]]:
+    trial = Trial(judge, region, calls)
+    if not (calls and trial.nodes):
+        return RegionCheck(number, region.backend, judge.tolerance, None), []
+    result = trial.run(trial.nodes)
+    found = failure(_never_computed(result.declined)) if result.declined else result.difference
+    faults = []
+    if result.is_wrong or result.rounding:
+        sets = [*islice(trial.faults(amplifies=not result.is_wrong), _MOST_FAULTS)]
+        faults = [_fault(number, trial, atoms) for atoms in sets]
+    return RegionCheck(
+        number, region.backend, judge.tolerance, found, result.rounding, bool(result.declined)
+    ), faults
+
+
+def _fault(number: int, trial: Trial, atoms: Sequence[Atom]) -> Fault:
+    nodes = nodes_of(atoms)
+    result, subgraph = trial.run(nodes), trial.subgraph(nodes)
+    known = trial.values[result.call]
+    sides = ({name: known[name] for name in names} for names in (subgraph.inputs, subgraph.outputs))
+    names, ops = [node.name for node in nodes], [node.op for node in nodes]
+    blamed = nodes.index(head_of(atoms[-1]))
+    return Fault(number, names, ops, blamed, result.difference, subgraph, *sides)
 
 
 class _Recorder(Simulator):
     """Keeps what one region is given."""
 
-    def __init__(self, most: int) -> None:
-        self.most, self.seen = most, list[Feed]()
+    def __init__(self, engines: Engines, most: int) -> None:
+        self.engines = engines
+        self.most, self.seen = most, list[dict[str, Any]]()
 
     def compile(self, subgraph: Subgraph) -> Compiled:
         run = super().compile(subgraph)
@@ -96,12 +132,15 @@ class _Recorder(Simulator):
         return recorded
 
 
-def _record(part: PartitionedModel, samples: Sequence[Feed]) -> dict[Region, list[Feed]]:
+def _record(
+    part: PartitionedModel, samples: Sequence[Feed], fallback: Mapping[str, Any]
+) -> dict[Region, list[dict[str, Any]]]:
     """What each region is given when all of them run on the fallback."""
     announce("Running the reference")
-    recorders = {region: _Recorder(max(_MOST_CALLS, len(samples))) for region in part.regions}
+    engines, most = Engines(**fallback), max(_MOST_CALLS, len(samples))
+    recorders = {region: _Recorder(engines, most) for region in part.regions}
     taps = [(replace(region, opset=None), Handle(each)) for region, each in recorders.items()]
-    session = Session(_on(part.source, taps), strict=True)
+    session = Session(_on(part.source, taps), strict=True, check="never", **fallback)
     for feed in samples:
         session.run(None, feed)
     return {region: recorder.seen for region, recorder in recorders.items()}
@@ -119,147 +158,28 @@ def _whole(
     assigned: Sequence[tuple[Region, Handle]],
     samples: Sequence[Feed],
     measure: Measure | None,
-) -> tuple[dict[str, float], str | None]:
-    """Each output's error, or the reason that there is none."""
+    fallback: Mapping[str, Any],
+) -> tuple[dict[str, Difference], str | None]:
+    """Each output's difference, or the reason that there is none."""
     if any(is_random(n.proto) for region, _ in assigned for n in source.named(region.nodes)):
         return {}, "not compared, since a backend draws random numbers of its own"
     model = seeded(source)
-    reference = Reference(model, samples, measure)
+    reference = Reference(model, samples, measure, **fallback)
     announce("Running the whole model")
     try:
-        session = Session(_on(model, assigned), strict=True, cache=False)
-        errors = reference.errors_of(session)
+        session = Session(_on(model, assigned), strict=True, cache=False, check="never", **fallback)
+        with session:
+            errors = reference.differences_of(session)
+            pieces = session.pieces
     except (OnnxifiError, SystemExit) as error:
         problem = gist(error)
     else:
-        idle = (piece for piece in session.pieces if piece.fallback_runs and not piece.runs)
+        idle = (piece for piece in pieces if piece.fallback_runs and not piece.runs)
         if (piece := next(idle, None)) is None:
             return errors, None
         problem = f"in the region at {piece.region.members[0]!r}, {_never_computed(piece.reason)}"
-    return dict.fromkeys(source.graph.outputs, math.inf), problem
+    return dict.fromkeys(source.graph.outputs, failure("is missing")), problem
 
 
 def _never_computed(reason: str | None) -> str:
     return f"the backend never computed, since it declined every run: {reason}"
-
-
-def _forgiven(result: Any, reference: Any) -> Any:
-    """The result, less differences below the last bit of 1, which is all that Softplus(-16) gets."""
-    alike = all(isinstance(a, np.ndarray) and a.dtype == np.float32 for a in (result, reference))
-    if not alike or result.shape != reference.shape:
-        return result
-    return np.where(np.isclose(result, reference, 0, 2.0**-22), reference, result)
-
-
-@dataclass
-class _Trial:
-    """Runs any nodes of one region on its backend, fed with the fallback's values."""
-
-    model: Model
-    engines: Engines
-    region: Region
-    backend: Handle
-    calls: list[Feed]
-    measure: Measure | None
-    tolerance: float
-    _results: dict[tuple[Node, ...], tuple[float, str | None]] = field(default_factory=dict)
-
-    @cached_property
-    def nodes(self) -> list[Node]:
-        """Random nodes are left out, so that what reads them gets the fallback's draws."""
-        live = reach(self.model.named(self.region.members), self.region.outputs)
-        return [node for node in live if not any(is_random(inner.proto) for inner in node.walk())]
-
-    def _values(self, names: Sequence[str]) -> list[Feed]:
-        subgraph = subgraph_of(self.model, self.model.named(self.region.members), outputs=names)
-        run = FallbackPiece(self.engines, subgraph)
-        return [
-            {**call, **dict(zip(names, run(*(call[n] for n in subgraph.inputs)), strict=True))}
-            for call in self.calls
-        ]
-
-    @cached_property
-    def _all_values(self) -> list[Feed]:
-        live = reach(self.model.named(self.region.members), self.region.outputs)
-        return self._values([name for node in live for name in node.writes])
-
-    def _subgraph(self, nodes: Sequence[Node]) -> Subgraph:
-        return self.region.with_members(self.model, nodes).subgraph(self.model)
-
-    def run(self, nodes: Sequence[Node]) -> tuple[float, str | None]:
-        """The largest error of the nodes' results, and the reason if there are none.
-
-        Nodes that the backend declines in every run have no error, and are not to blame.
-        """
-        if (key := tuple(nodes)) not in self._results:
-            subgraph = self._subgraph(nodes)
-            whole = len(nodes) == len(self.region.members)  # which needs far less memory
-            self._results[key] = self._compare(
-                subgraph, self._values(subgraph.outputs) if whole else self._all_values
-            )
-        return self._results[key]
-
-    def _compare(self, subgraph: Subgraph, values: Sequence[Feed]) -> tuple[float, str | None]:
-        found: list[tuple[str, Any, Any]] = []
-        declined = None
-        try:
-            run = compile_for_any_shape(self.backend, subgraph)
-            for known in values:
-                try:
-                    results = run(*(known[name] for name in subgraph.inputs))
-                except DeclinedError as reason:
-                    declined = reason
-                    continue
-                found += zip(
-                    subgraph.outputs,
-                    results,
-                    (known[name] for name in subgraph.outputs),
-                    strict=True,
-                )
-        except (Exception, SystemExit) as error:
-            return math.inf, gist(error)
-        if declined and not found:
-            return 0, _never_computed(gist(declined))
-        final = self.model.graph.outputs
-        pairs = ((a if name in final else _forgiven(a, b), b) for name, a, b in found)
-        return max((measured(self.measure, *pair) for pair in pairs), default=0), None
-
-    def _fails(self, atoms: Sequence[Atom]) -> bool | None:
-        return self.run(nodes_of(atoms))[0] > self.tolerance or None
-
-    def smallest_sets(self) -> list[list[Node]]:
-        """Only the ends of a stretch become outputs, so a fault that needs fusion stays in sight."""
-        atoms = atoms_of(self.model, self.nodes, self.backend)
-        sets, start = [], 0
-        for last in culprits(atoms, self._fails, most=_MOST_FAULTS) or [atoms[-1]]:
-            stretch = atoms[start : (start := atoms.index(last) + 1)]
-            before = set(reach(nodes_of(stretch), roots=last.__contains__))
-            if self._fails(ancestors := [atom for atom in stretch if not before.isdisjoint(atom)]):
-                stretch = ancestors
-            first = next(iter(culprits(stretch[::-1], self._fails, most=1)), stretch[0])
-            found = stretch[stretch.index(first) :]
-            if len(found) <= _MOST_PRUNED:
-                for atom in found[1:-1]:
-                    if self._fails(fewer := [other for other in found if other is not atom]):
-                        found = fewer
-            sets.append(nodes_of(found))
-        return sets
-
-    def fault(self, number: int, nodes: Sequence[Node]) -> Fault:
-        subgraph = self._subgraph(nodes)
-        known = (
-            max(self._all_values, key=lambda v: self._compare(subgraph, [v])[0])
-            if len(self.calls) > 1
-            else self._all_values[0]
-        )
-        sides = (
-            {name: known[name] for name in names} for names in (subgraph.inputs, subgraph.outputs)
-        )
-        return Fault(
-            number,
-            [n.name for n in nodes],
-            [n.op for n in nodes],
-            *self.run(nodes),
-            subgraph,
-            *sides,
-        )

@@ -9,9 +9,11 @@ import onnx
 from onnx import numpy_helper
 
 from onnxifi_py.model.ops import op_name
-from onnxifi_py.model.protos import refill
+from onnxifi_py.model.protos import all_nodes, refill
 from onnxifi_py.model.weights import densify
 
+# The IR version that brought the element types from each number on.
+_IR_FOR_TYPE = {16: 4, 17: 9, 21: 10, 23: 11, 24: 12, 25: 13, 27: 14}
 _NARROW = "\1float16"  # ends the inner name of a port that is widened
 
 
@@ -53,4 +55,21 @@ def _tensor_of(attribute: onnx.AttributeProto) -> onnx.TensorProto:
     kind = attribute.name.removeprefix("value_").removesuffix("s")
     return numpy_helper.from_array(
         np.array(value, {"float": np.float32, "int": np.int64}.get(kind, object))
+    )
+
+
+def make_portable(model: onnx.ModelProto, element_types: Collection[int]) -> None:
+    """Give the model the lowest IR version that holds it, since vendors' readers are often old."""
+    graph = model.graph
+    for node in all_nodes(graph.node):
+        node.ClearField("metadata_props")
+    newest_type = max(element_types, default=0)
+    model.ir_version = max(
+        onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True),
+        *(version for first, version in _IR_FOR_TYPE.items() if newest_type >= first),
+        4 if graph.initializer else 3,
+        8
+        if any(value.type.HasField("optional_type") for value in (*graph.input, *graph.output))
+        else 3,
+        *(10 if function.overload else 8 for function in model.functions),
     )

@@ -120,7 +120,7 @@ class Subgraph:
         """The data that `skeleton` leaves out, by initializer name."""
         return self._standalone[1]
 
-    @property
+    @cached_property
     def digest(self) -> bytes:
         """16 bytes that differ for any other nodes, ports or weights."""
         digest = xxhash.xxh3_128(self.skeleton.SerializeToString(deterministic=True))

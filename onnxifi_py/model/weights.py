@@ -108,9 +108,14 @@ class Weight:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It pickles by file and offset where it has them."""
-        source = self.origin if self.origin and self.origin.is_intact else self.source
+        source = self.origin if self.origin and self.is_on_disk else self.source
         data = bytes(source) if isinstance(source, memoryview) else source
         return Weight, (self.dtype, self.shape, data)
+
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether another process could read it from a file."""
+        return isinstance(self.source, Span) or bool(self.origin and self.origin.is_intact)
 
     @property
     def nbytes(self) -> int:

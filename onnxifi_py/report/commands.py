@@ -14,6 +14,7 @@ from onnxifi_py.measure.verdict import Verdict
 from onnxifi_py.model.types import shape_text
 from onnxifi_py.partition.result import Partition
 from onnxifi_py.report.text import where
+from onnxifi_py.runtime.checks.difference import least_tolerance
 from onnxifi_py.wording import count, percent, printable, scaled, table
 
 _ROWS = 12
@@ -34,6 +35,8 @@ def run_report(summary: Mapping[str, Any], *, generated: bool) -> str:
         f"Ran once on {'generated' if generated else 'the given'} inputs, with "
         f"{count(summary['regions'], 'region')} offloaded, in {_ms(summary['seconds'])}"
     )
+    if any(region["checked_runs"] for region in summary["stats"]["regions"]):
+        first += ", with the comparison to the fallback"
     notes = [
         printable(f"  Region {number} ran on the fallback: {region['reason']}")
         for number, region in enumerate(summary["stats"]["regions"])
@@ -127,8 +130,13 @@ def verify_report(verdict: Verdict) -> str:
             f"Not checked, since nothing was captured for them: {', '.join(verdict.unchecked)}"
         )
     blamed = {fault.region for fault in verdict.faults}
-    idle = [check for check in verdict.regions if check.problem and check.region not in blamed]
-    lines += [f"  Region {check.region}: {check.problem}" for check in idle[:_ROWS]]
+    others = [check for check in verdict.regions if not check.ok and check.region not in blamed]
+    for check in others[:_ROWS]:
+        lines.append(f"  Region {check.region}: {check.difference}")
+        if check.rounding:
+            lines.append(
+                f"    No node is at fault: rounding alone moves the fallback as far ({check.rounding})"
+            )
     for fault in verdict.faults[:_ROWS]:
         nodes = [f"{name} ({op})" for name, op in zip(fault.nodes, fault.ops, strict=True)]
         named = (
@@ -136,37 +144,28 @@ def verify_report(verdict: Verdict) -> str:
             if len(nodes) <= 4
             else f"{len(nodes)} nodes from {nodes[0]} to {nodes[-1]}"
         )
-        result = f"fails: {fault.problem}" if fault.problem else f"error {fault.error:.1e}"
+        result = f"fails: {fault.problem}" if fault.problem else fault.difference
         lines += [
             f"  Region {fault.region}: {named}, {result}",
-            f"    Avoid it with {fault.flag}, or --deny {fault.ops[-1]}",
+            f"    Avoid it with {fault.flag}, or --deny {fault.ops[fault.blamed]}",
         ]
     if verdict.note:
         lines.append(f"The whole model: {verdict.note}")
     lines = [*map(printable, lines)]
-    worst = sorted(verdict.outputs.items(), key=lambda item: -item[1])[:_ROWS]
-    lines += (
-        table(("Output", "Error"), [(printable(n, 60), f"{e:.1e}") for n, e in worst], "<>")
-        if worst
-        else []
-    )
+    worst = sorted(verdict.differences.items(), key=lambda item: -least_tolerance(item[1]))
+    if rows := [(printable(n, 60), str(d).removeprefix("error ")) for n, d in worst[:_ROWS]]:
+        lines += table(("Output", "Error"), rows, "<<")
+    return "\n".join([*lines, _conclusion(verdict)])
+
+
+def _conclusion(verdict: Verdict) -> str:
     if verdict.ok:
-        return "\n".join(
-            [
-                *lines,
-                f"OK: the same answers as onnxruntime, at a tolerance of {verdict.tolerance:g}",
-            ]
-        )
-    if idle and not blamed:
-        return "\n".join(
-            [*lines, "FAILED: only the fallback ran. Give ordinary data with --inputs."]
-        )
-    passes = (
-        "no tolerance would pass"
-        if verdict.error == math.inf
-        else f"--tolerance {verdict.error * 1.05:.2g} would pass"
-    )
-    return "\n".join([*lines, f"MISMATCH at a tolerance of {verdict.tolerance:g}; {passes}"])
+        return f"OK: the same answers as onnxruntime, at a tolerance of {verdict.tolerance:g}"
+    if not verdict.faults and any(check.is_idle for check in verdict.regions):
+        return "FAILED: only the fallback ran. Give ordinary data with --inputs."
+    least = least_tolerance(verdict.largest)
+    passes = "no tolerance" if least == math.inf else f"--tolerance {least * 1.05:.2g}"
+    return f"MISMATCH at a tolerance of {verdict.tolerance:g}; {passes} would pass"
 
 
 def tune_report(part: Partition, title: str) -> str:

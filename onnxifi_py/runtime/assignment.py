@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxifi_py.backend.discovery import from_file
+from onnxifi_py.backend.discovery import from_file, handle_of
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError, complain
 from onnxifi_py.regions.engines import Engines
@@ -14,11 +14,16 @@ from onnxifi_py.runtime.fallback import simulator
 
 
 def assign(
-    part: PartitionedModel, given: Sequence[Handle], engines: Engines, strict: bool
+    part: PartitionedModel,
+    given: Sequence[Handle],
+    engines: Engines,
+    strict: bool,
+    distrust: float = 0,
 ) -> list[tuple[Region, Handle]]:
     """Each region with a handle that is the caller's to close. Those without one are left out.
 
     A backend is looked for among those given, then the model's own, and then the installed ones.
+    `distrust` is as for `handle_of`.
     """
     found: dict[object, Handle | None] = {}
     assigned = []
@@ -30,17 +35,17 @@ def assign(
             elif region.simulated:
                 found[key] = simulator(engines)
             elif region.device is not None:
-                found[key] = part.backends[region.device].another()
+                found[key] = handle_of(part.backends[region.device], distrust=distrust)
             else:
-                found[key] = _installed(region, strict)
+                found[key] = _installed(region, strict, distrust)
         if backend := found[key]:
             assigned.append((region, backend))
     return assigned
 
 
-def _installed(region: Region, strict: bool) -> Handle | None:
+def _installed(region: Region, strict: bool, distrust: float) -> Handle | None:
     try:
-        return from_file(region.backend, region.options)
+        return from_file(region.backend, region.options, distrust=distrust)
     except OnnxifiError as error:
         problem = f"The model's regions for {region.backend!r} cannot be offloaded: {error}"
     complain(problem, "they run on the fallback", strict=strict)

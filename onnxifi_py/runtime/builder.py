@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import complain, gist
@@ -15,61 +16,127 @@ from onnxifi_py.regions.engines import subgraph_of, why_not_compiled
 from onnxifi_py.regions.grouping import Group
 from onnxifi_py.regions.pieces import Piece, can_cut_inside, pieces_of
 from onnxifi_py.regions.region import Region
+from onnxifi_py.runtime.compiling import Context
 from onnxifi_py.runtime.control import control_flow
 from onnxifi_py.runtime.fallback import FallbackPiece
+from onnxifi_py.runtime.feeds import Feed, Feeds
 from onnxifi_py.runtime.float16 import narrow_name, narrowing_step, wide_values
-from onnxifi_py.runtime.offloaded import Context, OffloadedPiece
+from onnxifi_py.runtime.notices import listing
+from onnxifi_py.runtime.offloaded import OffloadedPiece
+from onnxifi_py.runtime.policy import Policy
 from onnxifi_py.runtime.program import Program, Step
 from onnxifi_py.runtime.residence import Residence
 from onnxifi_py.wording import count
 
 
-class Builder:
-    """Makes one session's Program. `pieces` are then the regions that compiled."""
+class Schedule(NamedTuple):
+    """All that a run needs, so that one assignment replaces it."""
 
-    def __init__(self, context: Context, residence: Residence) -> None:
+    feeds: Callable[[Feed], list[Any]]
+    run: Callable[..., list[Any]]
+    program: Program
+
+
+class Builder:
+    """Makes one session's Program, and makes it again after nodes have moved.
+
+    `pieces` are the regions that compiled. A piece whose ports stay the same is used again.
+    """
+
+    def __init__(self, context: Context, policy: Policy, device_outputs: Collection[str]) -> None:
         self.pieces: dict[Region, OffloadedPiece] = {}
+        self.retired: list[OffloadedPiece] = []  # regions that have moved as a whole
+        self.moved: dict[str, str] = {}  # the nodes at fault, with the reasons
         self._context, self._model, self._engines = context, context.model, context.engines
-        self._residence = residence
-        self._wide: frozenset[str] = frozenset()
+        self._policy, self._device_outputs = policy, device_outputs
+        self._fallbacks: dict[object, FallbackPiece] = {}
+        self._earlier: dict[object, FallbackPiece] = {}  # those of the build before
         self._regions: dict[Graph, list[Region]] = {}
 
-    def build(self, regions: Sequence[tuple[Region, Handle]]) -> Program:
+    def build(self, regions: Sequence[tuple[Region, Handle]]) -> Schedule:
         """The schedule of the main graph."""
-        moved: defaultdict[str, dict[Node, str]] = defaultdict(dict)
-        graph = self._model.graph
+        model, graph = self._model, self._model.graph
+        self._residence = Residence(model, regions, self._device_outputs)
         alone = len(regions) == 1 and len(regions[0][0].members) == len(graph.live)
-        if regions and not alone:
-            self._wide = wide_values(self._model, self._residence.on_device)
+        wide = (
+            wide_values(model, self._residence.on_device) if regions and not alone else frozenset()
+        )
+        self._context = replace(self._context, wide=wide)
+        pieces: dict[Region, OffloadedPiece] = {}
+        failures: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         for number, (region, backend) in enumerate(regions, 1):
             announce(f"Compiling region {number}/{len(regions)} for {region.backend}")
             pending = [region]
             while pending:
-                if at_fault := self._compile(part := pending.pop(), backend, alone):
-                    moved[region.backend] |= at_fault
-                    pending += reversed(without(self._model, part, at_fault, backend))
-        for name, nodes in moved.items():
-            complain(_summary(name, nodes), "the fallback runs that", strict=False)
+                found = self._compile(part := pending.pop(), backend, alone and part is region)
+                if isinstance(found, OffloadedPiece):
+                    pieces[part] = found
+                    continue
+                how, at_fault = found
+                if self._policy.notices.strict:
+                    self._complain(region.backend, how, at_fault)
+                failures[region.backend, how] |= at_fault
+                self.moved |= at_fault
+                pending += reversed(without(model, part, model.named(at_fault), backend))
+        self.pieces, self._regions = pieces, {}
+        for region in pieces:
+            self._regions.setdefault(region.graph(model), []).append(region)
+        for (name, how), at_fault in failures.items():
+            self._complain(name, how, at_fault)
         announce("Compiling the fallback")
-        return self._program(graph, [], alone=not self.pieces)
+        self._earlier, self._fallbacks = self._fallbacks, {}
+        program = self._program(graph, [], alone=not pieces)
+        self._earlier = {}
+        feeds = Feeds(model, self._residence.adopters)
+        return Schedule(feeds, self._residence.returning(program), program)
 
-    def _compile(self, region: Region, backend: Handle, alone: bool) -> dict[Node, str]:
-        """Compile the region, or else return the nodes at fault."""
-        model = self._model
+    def without(self, moves: Mapping[Region, Mapping[str, str]]) -> Schedule:
+        """The schedule once these nodes of these regions have moved to the fallback."""
+        model, regions, heirs = self._model, [], dict[Region, OffloadedPiece]()
+        for region, piece in self.pieces.items():
+            parts = [region] if piece.offloaded else []
+            if region in moves:
+                self.moved |= moves[region]
+                parts = without(model, region, model.named(moves[region]), piece.backend)
+                heirs |= dict.fromkeys(parts, piece)
+            if not parts:
+                piece.retire()
+                self.retired.append(piece)
+            regions += [(part, piece.backend) for part in parts]
+        schedule = self.build(regions)
+        for part in heirs.keys() & self.pieces.keys():
+            self.pieces[part].count_as(heirs[part])
+        return schedule
+
+    def _complain(self, backend: str, how: str, at_fault: Mapping[str, str]) -> None:
+        nodes, reason = listing(self._model, at_fault), next(iter(at_fault.values()))
+        problem = f"Backend {backend!r} accepted {nodes} but {how}: {reason}"
+        complain(problem, "the fallback runs that", strict=self._policy.notices.strict)
+
+    def _compile(
+        self, region: Region, backend: Handle, alone: bool
+    ) -> OffloadedPiece | tuple[str, dict[str, str]]:
+        """The region's piece, or else how the backend fails, and on which nodes."""
+        model, earlier = self._model, self.pieces.get(region)
+        settings = {
+            "alone": alone,
+            "resident": self._residence.keep(region.outputs, backend),
+            "threads": self._engines.threads,
+            "wide": self._context.wide.intersection((*region.inputs, *region.outputs)),
+        }
+        if earlier and all(getattr(earlier.subgraph, k) == v for k, v in settings.items()):
+            return earlier
         try:
-            subgraph = region.subgraph(
-                model,
-                alone=alone,
-                resident=self._residence.keep(region.outputs, backend),
-                threads=self._engines.threads,
-                wide=self._wide.intersection((*region.inputs, *region.outputs)),
-            )
-            self.pieces[region] = OffloadedPiece(self._context, region, backend, subgraph)
+            subgraph = region.subgraph(model, **settings)
+            piece = OffloadedPiece(self._context, self._policy, region, backend, subgraph)
         except Exception as error:
             reason = gist(error)
         else:
-            self._regions.setdefault(region.graph(model), []).append(region)
-            return {}
+            if earlier:
+                piece.count_as(earlier)
+            if culprits := piece.known_culprits:
+                return "an earlier session found it wrong there", culprits
+            return piece
 
         def fails(nodes: Group) -> str | None:
             return why_not_compiled(
@@ -77,9 +144,7 @@ class Builder:
             )
 
         at_fault = blame(model, model.named(region.members), backend, fails, reason)
-        if self._context.strict:
-            complain(_summary(region.backend, at_fault), "the fallback runs that", strict=True)
-        return at_fault
+        return "cannot compile that", {node.name: why for node, why in at_fault.items()}
 
     def _holds_region(self, node: Node) -> bool:
         return any(inner.graph in self._regions for inner in [*node.walk()][1:])
@@ -106,13 +171,16 @@ class Builder:
         wanted = dict.fromkeys((*graph.outputs, *(name for s in steps for name in s.inputs)))
         if constants := [name for name in wanted if name in model.constants]:
             steps.insert(0, self._fallback_step(Piece(None, [], [], constants), alone))
-        if wide := [name for name in dict.fromkeys(graph.outputs) if name in self._wide]:
+        if wide := [name for name in dict.fromkeys(graph.outputs) if name in self._context.wide]:
             steps.append(narrowing_step(wide))
         results = [narrow_name(name) if name in wide else name for name in graph.outputs]
         return Program(steps, [*graph.inputs, *outer], results)
 
     def _fallback_step(self, piece: Piece, alone: bool) -> Step:
-        graph, wide = self._model.graph, self._wide.intersection((*piece.reads, *piece.writes))
+        graph, wide = (
+            self._model.graph,
+            self._context.wide.intersection((*piece.reads, *piece.writes)),
+        )
         subgraph = piece.subgraph(self._model, alone=alone, wide=wide)
         if alone:  # it is then fused as onnxruntime fuses the file itself
             inner = {name for node in subgraph.members for name in node.output} - {*piece.writes}
@@ -121,7 +189,10 @@ class Builder:
             if {*piece.reads, *piece.writes} == {*graph.inputs, *graph.outputs}:
                 ordered = [name for name in dict.fromkeys(graph.outputs) if name in piece.writes]
                 subgraph = replace(subgraph, inputs=graph.inputs, outputs=ordered)
-        run = FallbackPiece(self._engines, subgraph)
+        key = (*piece.members,), (*piece.writes,), wide, alone
+        run = self._fallbacks[key] = self._earlier.get(key) or FallbackPiece(
+            self._engines, subgraph
+        )
         return Step(run, subgraph.inputs, subgraph.outputs, _label(piece))
 
     def _control_step(self, node: Node) -> Step:
@@ -145,9 +216,3 @@ def _label(piece: Piece) -> str:
         return "constants"
     place = piece.region.backend if piece.region else "fallback"
     return f"{place}: {count(len(piece.members), 'node')} from {piece.members[0].name}"
-
-
-def _summary(backend: str, nodes: dict[Node, str]) -> str:
-    named = ", ".join(f"{node.name!r} ({node.op})" for node in [*nodes][:5])
-    more = f" and {len(nodes) - 5} more" if len(nodes) > 5 else ""
-    return f"Backend {backend!r} accepted {named}{more} but cannot compile that: {next(iter(nodes.values()))}"

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -19,8 +22,9 @@ from onnxifi_py.model.write import replacing
 
 CacheChoice = bool | str | os.PathLike[str]
 MAX_BYTES = 4 << 30
+_LEAST_BYTES = 4096  # that an entry takes on disk
 WORTH_STORING = 0.02  # seconds of compiling
-_SUFFIX, _DIGEST_BYTES = ".compiled", 16
+_DIGEST_BYTES = 16
 
 
 class Cache:
@@ -35,11 +39,8 @@ class Cache:
 
     def compile(self, backend: Handle, subgraph: Subgraph) -> Executable:
         """Restore the subgraph's entry, or else compile it, and store that if it took long."""
-        try:
-            path = self._path(backend, subgraph)
-        except Exception:
-            path = None
-        if path is None:
+        is_small = sum(weight.nbytes for weight in subgraph.weights.values()) <= MAX_BYTES / 4
+        if not (path := is_small and self._path(backend, subgraph, ".compiled")):
             return backend.compile(subgraph)
         with contextlib.suppress(Exception):
             return backend.restore(_read(path))
@@ -50,16 +51,42 @@ class Cache:
                 _write(path, executable.dump())
         return executable
 
-    def _path(self, backend: Handle, subgraph: Subgraph) -> Path | None:
+    def verdict(self, backend: Handle, subgraph: Subgraph, *criteria: object) -> Entry:
+        """The place for what a check by these criteria finds of the subgraph."""
+        return Entry(self._path(backend, subgraph, ".verdict", *criteria))
+
+    def _path(self, backend: Handle, subgraph: Subgraph, suffix: str, *more: object) -> Path | None:
         """Where the entry belongs, if the region can have one."""
-        if self._folder is None or (fingerprint := backend.fingerprint()) is None:
-            return None
-        if sum(weight.nbytes for weight in subgraph.weights.values()) > MAX_BYTES / 4:
-            return None
-        settings = subgraph.threads, sorted(subgraph.resident), sorted(subgraph.rounded_later)
-        key = xxhash.xxh3_128(repr((__version__, fingerprint, settings)).encode())
-        key.update(subgraph.digest)
-        return self._folder / f"{key.hexdigest()}{_SUFFIX}"
+        with contextlib.suppress(Exception):
+            if self._folder and (fingerprint := backend.fingerprint()) is not None:
+                settings = (
+                    subgraph.threads,
+                    sorted(subgraph.resident),
+                    sorted(subgraph.rounded_later),
+                )
+                key = xxhash.xxh3_128(repr((__version__, fingerprint, settings, more)).encode())
+                key.update(subgraph.digest)
+                return self._folder / f"{key.hexdigest()}{suffix}"
+        return None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A JSON object in the cache. Without a path, nothing is kept."""
+
+    path: Path | None
+
+    def read(self) -> dict[str, Any]:
+        """What was written, or nothing."""
+        with contextlib.suppress(Exception):
+            return dict(json.loads(bytes(_read(self.path)))) if self.path else {}
+        return {}
+
+    def write(self, **facts: object) -> None:
+        """Replace it."""
+        with contextlib.suppress(Exception):
+            if self.path:
+                _write(self.path, json.dumps(facts).encode())
 
 
 NO_CACHE = Cache(False)
@@ -87,7 +114,8 @@ def _write(path: Path, data: bytes) -> None:
         file.write(data)
         file.write(_digest(path, data))
     ours = (
-        *path.parent.glob(f"{'[0-9a-f]' * 32}{_SUFFIX}"),
+        *path.parent.glob(f"{'[0-9a-f]' * 32}.compiled"),
+        *path.parent.glob(f"{'[0-9a-f]' * 32}.verdict"),
         *path.parent.glob(f".{'[0-9a-f]' * 16}.tmp"),
     )
     entries = sorted(
@@ -95,6 +123,6 @@ def _write(path: Path, data: bytes) -> None:
     )
     room = MAX_BYTES
     for status, entry in entries:
-        room -= status.st_size
+        room -= max(status.st_size, _LEAST_BYTES)
         if room < 0:
             entry.unlink(missing_ok=True)

@@ -46,15 +46,20 @@ class FallbackPiece:
         self._refusals: set[str] = set()
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        if self._run is None:
-            self._run = _compile(self._engines, loosen(self.subgraph, inputs))
+        run = self._run
+        if run is None:
+            run = self._run = _compile(self._engines, loosen(self.subgraph, inputs))
         try:
-            return self._run(*inputs)
+            return run(*inputs)
         except Exception as error:
             refusal = _without_numbers(error)
             if self.subgraph.standby or refusal in self._refusals:
                 raise _as_input_error(error) from error
         return self._second_opinion(inputs, refusal)
+
+    def release(self) -> None:
+        """Free its engine. The next run builds it again."""
+        self._run = self._standby = None
 
     def _second_opinion(self, inputs: Sequence[Any], refusal: str) -> Sequence[Any]:
         """An inferred shape may be wrong, or an optimisation. The form without either decides."""

@@ -4,80 +4,88 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from onnxifi_py.backend.contract import Compiled
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.backend.outputs import mismatch
 from onnxifi_py.backend.tensor import on_host
-from onnxifi_py.errors import DeclinedError, InputError, complain, gist
-from onnxifi_py.model.index import Model
+from onnxifi_py.errors import DeclinedError, InputError, WorkerError, complain, gist
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.model.types import dims, shape_text
-from onnxifi_py.regions.engines import Engines
 from onnxifi_py.regions.region import Region, Signature
-from onnxifi_py.runtime.cache import Cache
+from onnxifi_py.runtime.cache import Entry
+from onnxifi_py.runtime.checks.probation import (
+    Checker,
+    MismatchError,
+    Probation,
+    find_culprits,
+)
+from onnxifi_py.runtime.checks.trial import Trial, standby
+from onnxifi_py.runtime.compiling import Context
 from onnxifi_py.runtime.fallback import FallbackPiece, loosen
-from onnxifi_py.runtime.float16 import with_wide_ports
 from onnxifi_py.runtime.history import ShapeHistory, signature_of
-from onnxifi_py.runtime.specializations import ShapeSpecializations, compile_for_any_shape
+from onnxifi_py.runtime.notices import Notice, Notices, listing
+from onnxifi_py.runtime.policy import Policy
+from onnxifi_py.runtime.specializations import FixedShapes, ShapeSpecializations
 
-
-@dataclass(frozen=True)
-class Context:
-    """What all the pieces of one session share."""
-
-    model: Model
-    engines: Engines
-    cache: Cache
-    strict: bool
-
-    @cached_property
-    def model_bytes(self) -> int:
-        """The size of the model's weights."""
-        return sum(weight.nbytes for weight in self.model.weights.values())
+Forms = Probation | ShapeSpecializations | FixedShapes
+_MOST_DEATHS = 3  # of its worker that no node can be blamed for, after which a region moves
+_RECENT = 1000  # runs, within which they must come
 
 
 class OffloadedPiece:
     """`runs` are those that the backend computed, and `fallback_runs` the others that were answered."""
 
     def __init__(
-        self, context: Context, region: Region, backend: Handle, subgraph: Subgraph
+        self, context: Context, policy: Policy, region: Region, backend: Handle, subgraph: Subgraph
     ) -> None:
         self.region = region
         self.subgraph = subgraph
         self.backend = backend
         self.offloaded = True
         self.runs = self.fallback_runs = 0
+        self._deaths: list[int] = []  # after how many runs each came
         self.reason: str | None = None  # for the latest run on the fallback
-        self.specializations: ShapeSpecializations | None = None  # if they are optional
-        self._context, self._strict = context, context.strict
-        self._run: Compiled | None = self._compile(region.specializations)
-        self._fallback = self._on_the_fallback(standby=True)
+        self.specializations: ShapeSpecializations | None = None
+        self._context, self._policy, self._strict = context, policy, policy.notices.strict
+        self._fallback = standby(context, subgraph)
+        mode = "never" if region.simulated else policy.check  # its backend is the fallback
+        judge = policy.judge(context, backend)
+        self._checker = Checker(
+            judge, region, self._fallback, mode, policy.notices, policy.is_warm_up
+        )
+        self._verdict = self._checker.verdict(subgraph) if mode != "never" else Entry(None)
+        # What an earlier session found to be wrong. It is not compiled then.
+        self.known_culprits: dict[str, str] = self._verdict.read().get("culprits", {})
+        self._run: Forms | None = (
+            None if self.known_culprits else self._compile(region.specializations)
+        )
         self._lock = threading.Lock()
         self._checked: object = None  # the types and shapes of the last call that passed
         self._history = ShapeHistory()
         self._met_bad_inputs = False
 
-    def _compile(self, wanted: Sequence[Signature] | None) -> Compiled:
-        model, backend, subgraph = self._context.model, self.backend, self.subgraph
-        narrows = subgraph.wide and not backend.widens_float16
-        run = compile_for_any_shape(
-            backend,
-            replace(subgraph, wide=frozenset()) if narrows else subgraph,
-            self._context.cache,
-            wanted,
-            self._context.model_bytes,
+    def _compile(self, wanted: Sequence[Signature] | None) -> Forms:
+        policy, subgraph = self._policy, self.subgraph
+        compile_ = partial(_compile_form, self._context, self._checker)
+        if self.backend.shapes == "open" or not subgraph.has_open_shapes:
+            return compile_(subgraph)
+        if self.backend.shapes == "fixed":
+            return FixedShapes(compile_, subgraph, policy.budget)
+        report = partial(_report_form, policy.notices, self._where)
+        self.specializations = ShapeSpecializations(
+            compile_, subgraph, wanted, policy.background, policy.budget, report
         )
-        if isinstance(run, ShapeSpecializations) and backend.shapes == "either":
-            self.specializations = run
-        return with_wide_ports(run, subgraph, model) if narrows else run
+        return self.specializations
 
-    def _on_the_fallback(self, *, standby: bool) -> FallbackPiece:
-        subgraph = replace(self.subgraph, opset=None, standby=standby)
-        return FallbackPiece(self._context.engines, subgraph, lazy=True)
+    @property
+    def _where(self) -> str:
+        region = self.region
+        return (
+            f"Backend {region.backend!r} failed in the region that starts at {region.members[0]!r}"
+        )
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         run = self._run
@@ -97,13 +105,66 @@ class OffloadedPiece:
         except DeclinedError as declined:
             return self._fall_back(inputs, gist(declined))
         except Exception as error:
-            outputs = self._fall_back(inputs, gist(error))  # raises if the inputs are at fault
-            with self._lock:
-                if self._run is run:
-                    self._blame([*map(on_host, inputs)], outputs, error)
-            return outputs
+            return self._contain(run, [*map(on_host, inputs)], error)
         self.runs += 1
         return outputs
+
+    def _contain(self, run: Forms, inputs: Sequence[Any], error: Exception) -> Sequence[Any]:
+        """Answer from the fallback, which raises if the inputs are at fault, and then find out why."""
+        if isinstance(error, MismatchError):
+            outputs = error.expected
+            self.fallback_runs, self.reason = self.fallback_runs + 1, f"a wrong result: {error}"
+        else:
+            outputs = self._fall_back(inputs, gist(error))
+        with self._lock:
+            if self._run is run:
+                if isinstance(error, MismatchError | WorkerError):
+                    self._repair(run, inputs, error)
+                else:
+                    self._blame(inputs, outputs, error)
+        return outputs
+
+    def _repair(
+        self, run: Forms, inputs: Sequence[Any], error: MismatchError | WorkerError
+    ) -> None:
+        """Find the nodes that are wrong, or that kill the worker. Other runs fall back meanwhile."""
+        call, model = dict(zip(self.subgraph.inputs, inputs, strict=True)), self._context.model
+        has_died = isinstance(error, WorkerError)
+        trial = Trial(self._checker.judge, self.region, [call], only_failures=has_died)
+        notices, stays, self._run = self._policy.notices, True, None
+        try:
+            if has_died and not trial.run(trial.nodes).is_wrong:
+                self._deaths = [*(at for at in self._deaths if at > self.runs - _RECENT), self.runs]
+                if len(self._deaths) < _MOST_DEATHS:
+                    notices.add(Notice(f"{self._where}: {error}", "the fallback made that run"))
+                    return
+            culprits = getattr(error, "culprits", None) or find_culprits(trial)
+            if culprits:
+                what = (
+                    f"fails on {listing(model, culprits)}"
+                    if has_died
+                    else f"computes {listing(model, culprits)} wrongly"
+                )
+                problem = f"Backend {self.region.backend!r} {what}: {next(iter(culprits.values()))}"
+            else:
+                problem = f"{self._where}, and no smaller part is to blame: {error}"
+                culprits = dict.fromkeys(self.region.members, str(error))
+            if not has_died:
+                problem += f", at a tolerance of {self._checker.judge.tolerance:g}"
+                self._verdict.write(culprits=culprits)
+            notices.add(Notice(problem, "the fallback runs that", self.region, culprits))
+            stays = False
+        finally:
+            self._run = run if stays else None
+
+    def count_as(self, earlier: OffloadedPiece) -> None:
+        """Go on from the counts of the piece that its nodes were in."""
+        self.runs, self.fallback_runs = earlier.runs, earlier.fallback_runs
+        self.reason = earlier.reason
+
+    def retire(self) -> None:
+        """The region has moved as a whole."""
+        self._run, self.specializations, self.offloaded = None, None, False
 
     def _skips(self, inputs: Sequence[Any]) -> bool:
         """Whether the backend has failed on these shapes. Raises if they are bad.
@@ -138,8 +199,7 @@ class OffloadedPiece:
                 return
             except Exception as again:
                 error = again
-        first, signature = self.region.members[0], signature_of(inputs)
-        problem = f"Backend {self.region.backend!r} failed in the region that starts at {first!r}"
+        problem, signature = self._where, signature_of(inputs)
         if self._is_unusual(signature):
             if not self._history.failed:
                 shapes = ", ".join(map(shape_text, signature))
@@ -148,8 +208,9 @@ class OffloadedPiece:
             self._history.record(signature, passed=False)
         else:
             complain(f"{problem}: {gist(error)}", "it runs on the fallback", strict=self._strict)
-            self._fallback = self._on_the_fallback(standby=False)
-            self._run, self.specializations, self.offloaded = None, None, False
+            plain = replace(self.subgraph, opset=None)
+            self._fallback = FallbackPiece(self._context.engines, plain, lazy=True)
+            self.retire()
 
     def _is_unusual(self, signature: Signature) -> bool:
         """Whether the shapes may be to blame: the backend has passed only on others, or before any
@@ -173,4 +234,27 @@ class OffloadedPiece:
             "runs": self.runs,
             "fallback_runs": self.fallback_runs,
             "reason": self.reason,
+            "check": self._trust(),
+            "checked_runs": self._checker.compared,
+            "error": self._checker.largest.error if self._checker.compared else None,
         }
+
+    def _trust(self) -> str:
+        checker, run = self._checker, self._run
+        if checker.mode == "never" or checker.why_unchecked:
+            return "unchecked"
+        if run is None:
+            return "failed"
+        return "trusted" if run.is_trusted else "pending"
+
+
+def _compile_form(context: Context, checker: Checker, subgraph: Subgraph) -> Probation:
+    return checker.on_probation(
+        context.compile(checker.judge.backend, subgraph, context.cache), subgraph
+    )
+
+
+def _report_form(notices: Notices, where: str, signature: Signature, error: BaseException) -> None:
+    """From any thread. Under `strict`, it is the next run that raises."""
+    problem = f"{where}, as compiled for {', '.join(map(shape_text, signature))}: {gist(error)}"
+    notices.pending.append(Notice(problem, "its form for open shapes takes those"))

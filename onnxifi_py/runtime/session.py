@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, Self
+from threading import get_ident
+from typing import Any, NoReturn, Self, get_args
 
 import onnx
 
@@ -24,12 +26,18 @@ from onnxifi_py.regions.engines import Engines
 from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.regions.region import Region
 from onnxifi_py.runtime.assignment import assign
-from onnxifi_py.runtime.builder import Builder
+from onnxifi_py.runtime.builder import Builder, Schedule
 from onnxifi_py.runtime.cache import Cache, CacheChoice
-from onnxifi_py.runtime.feeds import Feed, Feeds
-from onnxifi_py.runtime.offloaded import Context
+from onnxifi_py.runtime.checks.probation import Check
+from onnxifi_py.runtime.checks.tolerance import checked_tolerance
+from onnxifi_py.runtime.compiling import Context
+from onnxifi_py.runtime.feeds import Feed
+from onnxifi_py.runtime.notices import Notices
+from onnxifi_py.runtime.offloaded import OffloadedPiece
+from onnxifi_py.runtime.policy import Policy
 from onnxifi_py.runtime.program import Program
-from onnxifi_py.runtime.residence import Residence
+
+Libraries = Iterable[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,10 @@ class Session:
         custom_ops: Paths of custom-op libraries for the fallback.
         cache: A folder for compiled regions, False for none, or True for the user's own.
         device_outputs: Outputs, by name or pattern, to return on the device that computes them.
+        check: Which runs of a region are compared with the fallback: the "first" ones, until it
+            has earned trust, "always" or "never".
+        tolerance: The largest error that they may show. Default: the tuned file's, or else what
+            suits the backend's precision.
     """
 
     @delays_fork
@@ -78,10 +90,15 @@ class Session:
         *,
         backends: Spec | Iterable[Spec] = (),
         strict: bool = False,
-        custom_ops: Iterable[str | os.PathLike[str]] = (),
+        custom_ops: Libraries = (),
         cache: CacheChoice | Cache = True,
         device_outputs: str | Iterable[str] = (),
+        check: Check = "first",
+        tolerance: float | None = None,
     ) -> None:
+        if check not in get_args(Check):
+            raise OnnxifiError(f"check is 'first', 'always' or 'never', not {check!r}.")
+        tolerance = None if tolerance is None else checked_tolerance(tolerance)
         part = load(model, has_custom_ops=bool(custom_ops or sess_options))
         source, regions, strict = part.source, part.regions, strict or part.strict
         self.source = source
@@ -96,18 +113,16 @@ class Session:
         wanted = {
             name for each in patterns for name in required(each, source.graph.outputs, "output")
         }
-        residence = Residence(source, assigned, wanted)
-        context = Context(
-            source, engines, cache if isinstance(cache, Cache) else Cache(cache), strict
-        )
-        builder = Builder(context, residence)
+        context = Context(source, engines, cache if isinstance(cache, Cache) else Cache(cache))
+        least_usual = checked_tolerance(None, source if regions and check != "never" else None)
+        self._policy = Policy(check, tolerance, part.tolerance, least_usual, Notices(strict))
+        self._notices = self._policy.notices.pending
         self._owned: list[Handle | Engines] = [*{backend: None for _, backend in assigned}, engines]
-        self._running: list[None] = []  # an entry for each run that is under way
+        self._running = self._policy.running
+        self._repairing = threading.RLock()
         self._closed_stats: dict[str, Any] | None = None
-        self.program = builder.build(assigned)
-        self._run = residence.returning(self.program)
-        self.pieces = [*builder.pieces.values()]
-        self._feeds: Callable[[Feed], list[Any]] = Feeds(source, residence.adopters)
+        self._builder = Builder(context, self._policy, wanted)
+        self._schedule = self._builder.build(assigned)
         self._positions = {name: index for index, name in enumerate(source.graph.outputs)}
 
     @property
@@ -115,9 +130,36 @@ class Session:
         """What is really offloaded now, after any failure."""
         return [piece.region for piece in self.pieces if piece.offloaded]
 
+    @property
+    def pieces(self) -> list[OffloadedPiece]:
+        """Its regions at run time, and then those that have moved as a whole."""
+        return [*self._builder.pieces.values(), *self._builder.retired]
+
+    @property
+    def program(self) -> Program:
+        """The steps of the main graph."""
+        return self._schedule.program
+
     def stats(self) -> dict[str, Any]:
         """For each region: its `backend`, the `runs` that this computed, and its `fallback_runs`."""
-        return self._closed_stats or {"regions": [piece.stats() for piece in self.pieces]}
+        if self._closed_stats:
+            return self._closed_stats
+        moved = [
+            {"node": name, "op": self.source.nodes[name].op, "reason": reason}
+            for name, reason in self._builder.moved.items()
+        ]
+        return {"regions": [piece.stats() for piece in self.pieces], "moved": moved}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the cut as it stands now, without the nodes that have moved, as a partitioned file."""
+        if self._closed_stats:
+            _refuse_run({})
+        PartitionedModel(self.source, self.regions, tolerance=self._policy.tuned_for).save(path)
+
+    def settle(self) -> None:
+        """Wait for the compiles and checks that are going on beside the runs."""
+        self._policy.background.wait()
+        self._attend_to_notices()
 
     @delays_fork
     def run(
@@ -131,12 +173,27 @@ class Session:
             raise OnnxifiError("The run did not start, since its RunOptions say terminate.")
         if output_names:
             self._check_names(output_names)
-        self._running.append(None)
+        self._running[thread := get_ident()] = ()  # first, so that `close` waits for it
         try:
-            outputs = self._run(*self._feeds(input_feed))
+            feeds, run, _ = self._schedule
+            self._running[thread] = inputs = feeds(input_feed)
+            outputs = run(*inputs)
+            if self._notices:
+                self._attend_to_notices()
         finally:
-            self._running.pop()
+            self._running.pop(thread, None)
         return [outputs[self._positions[n]] for n in output_names] if output_names else outputs
+
+    def _attend_to_notices(self) -> None:
+        """Move the nodes at fault, and then say so. Until they have, other runs end here too."""
+        with self._repairing:
+            notices = [*self._notices.copy()]
+            moves = {each.region: each.moves for each in notices if each.region}
+            if moves and self._schedule.feeds is not _refuse_run:
+                self._schedule = self._builder.without(moves)
+            for _ in notices:
+                self._notices.popleft()
+        self._policy.notices.tell(notices)
 
     def _check_names(self, output_names: Sequence[str]) -> None:
         if isinstance(output_names, str):
@@ -150,15 +207,16 @@ class Session:
 
     def close(self) -> None:
         """Wait for the runs under way, and release all that is compiled and all the weights."""
-        self._feeds = _refuse_run
+        with self._repairing:
+            self._schedule = Schedule(_refuse_run, list, Program([], [], []))
         while self._running:
             time.sleep(0.001)
+        self._policy.background.close()
         self._closed_stats = self.stats()
         for each in self._owned:
             each.close()
-        self.pieces, self._owned = [], []
-        self._run = self.program = Program([], [], [])
-        self.source = replace(self.source, weights={})
+        self.source, self._owned = replace(self.source, weights={}), []
+        self._builder = Builder(Context(self.source, Engines()), self._policy, ())
 
     def __enter__(self) -> Self:
         return self

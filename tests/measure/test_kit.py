@@ -1,6 +1,7 @@
 """The conformance kit."""
 
 import json
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -135,11 +136,9 @@ def test_openvino_passes_where_its_engine_does_not():
 
 
 def test_a_backend_that_cannot_be_sent_or_loaded_is_explained(partition):
-    class Local(Toy):
-        pass
-
+    (holding := Toy("Neg")).device = threading.Lock()
     with pytest.raises(OnnxifiError, match="at the top of a module"):
-        check_backend(Local("Neg"))
+        check_backend(holding)
     done = partition("backends", "--check", "opnevino")
     assert done.status == 2
     assert "Did you mean 'openvino'" in done.err

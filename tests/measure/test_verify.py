@@ -12,7 +12,7 @@ from detectors import BOXES, DETECTORS
 from helpers import Toy, X, assert_same, chain, normal, parse, stock
 from numpy_backend import OPS, Scripted, off_by
 from onnxifi_py import OnnxifiError, split, transform, verify, verify_captured
-from onnxifi_py.measure.error import error
+from onnxifi_py.runtime.checks.difference import error
 
 FP8 = np.float32([1, -1, 0, 2]).astype(ml_dtypes.float8_e4m3fn)
 
@@ -31,7 +31,7 @@ FP8 = np.float32([1, -1, 0, 2]).astype(ml_dtypes.float8_e4m3fn)
         (X[:0], X[:0], 0),
         (np.array([2**40 + 1]), np.array([2**40]), math.inf),
         (np.float32([1.125, -1, -0.0, 2]).astype(FP8.dtype), FP8, 0.25),
-        (np.float32([1, -1.375, 0, 2]).astype(FP8.dtype), FP8, 3),
+        (np.float32([1, -1.375, 0, 2]).astype(FP8.dtype), FP8, math.inf),
         ([{"cat": 0.55}], [{"cat": 0.5}], 0.1),
     ],
 )
@@ -159,3 +159,56 @@ def test_outputs_captured_on_a_device(partition):
     np.savez("mine.npz", v00=-X)
     with pytest.raises(OnnxifiError, match="Did you mean 'v0'"):
         verify_captured("pieces", "mine.npz")
+
+
+def test_codes_are_reported_apart_from_relative_errors():
+    model = parse(
+        "g (float[4] x) => (uint8[4] q, float[4] y) <float s = {0.1}> { [n] q = QuantizeLinear(x, s) y = Neg(x) }"
+    )
+    ops = {"Neg": lambda x: -1.001 * x, "QuantizeLinear": lambda x, s: np.uint8([0, 0, 5, 23])}
+    verdict = verify(transform(model, Scripted(ops=ops)), {"x": X}, tolerance=1e-2)
+    assert (verdict.ok, verdict.culprits, verdict.error) == (
+        False,
+        ["n"],
+        pytest.approx(1e-3, rel=1e-3),
+    )
+    assert str(verdict.faults[0].difference) == "25.0% of the codes moved, by up to 3"
+
+
+def test_a_wrong_shape_is_given_as_shapes_with_a_hint():
+    backend = Scripted(change=lambda node, result, fused: result.transpose(0, 2, 3, 1))
+    (fault,) = verify(transform(chain("Neg", shape="1,3,8,5"), backend)).faults
+    assert "'y' has shape 1x8x5x3, not 1x3x8x5, which looks like channels last" in fault.problem
+
+
+def test_it_allows_for_the_declared_precision():
+    def verdict(precision):
+        backend = Scripted(
+            change=lambda n, result, f: result.astype(np.float16), precision=precision
+        )
+        return verify(transform(chain("Sin", shape="99"), backend))
+
+    assert (verdict("f16").ok, verdict("f16").tolerance, verdict("f32").culprits) == (
+        True,
+        1e-2,
+        ["n0"],
+    )
+
+
+def test_bisection_shows_a_backend_only_whole_quantised_units():
+    class IntegerOnly(Toy):
+        def compile(self, subgraph):
+            ops = [node.op_type for node in subgraph.members]
+            assert ops == ["DequantizeLinear", ops[1], "QuantizeLinear"] or len(ops) % 3 == 0
+            run = super().compile(subgraph)
+            return lambda q: [y + np.uint8(9 * ("Tanh" in ops)) for y in run(q)]
+
+    body = " ".join(
+        f"d{i} = DequantizeLinear(q{i}, s) [op{i}] v{i} = {op}(d{i}) q{i + 1} = QuantizeLinear(v{i}, s)"
+        for i, op in enumerate(["Abs", "Sin", "Tanh", "Abs"])
+    )
+    model = parse(f"g (uint8[4] q0) => (uint8[4] q4) <float s = {{0.01}}> {{ {body} }}")
+    backend = IntegerOnly("Abs", "Sin", "Tanh", "QuantizeLinear", "DequantizeLinear")
+    (fault,) = verify(transform(model, backend), {"q0": np.uint8([3, 50, 90, 150])}).faults
+    assert (fault.ops, fault.problem) == (["DequantizeLinear", "Tanh", "QuantizeLinear"], None)
+    assert fault.flag == "--pin op2=fallback"

@@ -10,7 +10,7 @@ import pytest
 
 import corpus
 from helpers import Toy, X, assert_same, calling, chain, normal, parse, python, stock, with_weights
-from onnxifi_py import OnnxifiError, OnnxifiWarning, Session, transform
+from onnxifi_py import OnnxifiError, OnnxifiWarning, Session, split, transform, tune, verify
 
 TWO_PORTS = """g (float[batch,4] x, int64[1] k, float[4] w) => (float[batch,4] y, float[?,?] z)
     <float[4] w = {1,2,3,4}> { a = Mul(x, w) y = Tanh(a) z = Gather<axis=1>(y, k) }"""
@@ -209,6 +209,11 @@ def test_the_fallback_takes_custom_op_libraries():
     assert session.regions[0].nodes == ["Relu_1", "Add_1"]
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(extensions.get_library_path())
+    for given in ({"custom_ops": [extensions.get_library_path()]}, {"sess_options": options}):
+        part = transform(model, Toy("Relu", "Add"))
+        assert verify(part, {"x": X}, **given).outputs == {"y": 0}
+        assert len(split(part, "pieces", {"x": X}, **given)["pieces"][-1]["samples"]) == 1
+        assert len(tune(model, {"x": X}, backends=Toy("Add"), budget=1, **given).trials) == 2
     assert_same(Session(model, options, ["CPUExecutionProvider"]).run(None, {"x": X}), [X])
     with pytest.raises(OnnxifiError, match=r"missing\.so"):
         Session(model, custom_ops=["missing.so"])
@@ -235,7 +240,8 @@ def test_a_services_options_are_honoured():
     assert_same(session.run(None, {"x": X}), [-np.maximum(X, 0)])
     assert options.get_session_config_entry("session.force_spinning_stop") == "1"
     assert (
-        session.pieces[0]._run.unguarded.runner.compiled.get_property("INFERENCE_NUM_THREADS") == 0
+        session.pieces[0]._run.run.unguarded.runner.compiled.get_property("INFERENCE_NUM_THREADS")
+        == 0
     )  # only the caller
     assert Session(part, None, ["CPUExecutionProvider"], [{}]).regions
     with pytest.raises(OnnxifiError, match="terminate"):

@@ -17,6 +17,7 @@ def lengths_compiled(backend, lengths):
     session = Session(transform(chain("Neg", shape="N"), backend, strict=True))
     for length in lengths:
         assert_same(session.run(None, {"x": normal(length)}), [-normal(length)])
+        session.settle()
     assert session.regions
     return [graph.output[0].type.tensor_type.shape.dim[0].dim_value for graph in backend.compiled]
 

@@ -15,7 +15,6 @@ from onnxifi_py.backend.executable import Executable
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.backend.outputs import why_not_outputs, why_not_tensor
 from onnxifi_py.errors import DeclinedError, gist
-from onnxifi_py.measure.error import error
 from onnxifi_py.measure.kit.cases import Case, Results, altered, on_the_fallback
 from onnxifi_py.measure.kit.outcome import (
     CRASHED,
@@ -29,6 +28,7 @@ from onnxifi_py.measure.kit.outcome import (
 from onnxifi_py.model.ops import is_random
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.partition.transform import transform
+from onnxifi_py.runtime.checks.difference import error
 from onnxifi_py.runtime.feeds import Feed
 
 _THREADS, _CALLS = 4, 40

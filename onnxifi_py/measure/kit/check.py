@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from onnxifi_py.backend.discovery import FALLBACK, Spec
+from onnxifi_py.backend.isolated import WorkerHandle
 from onnxifi_py.backend.patterns import parse_pattern
 from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.measure.kit import seams
@@ -22,10 +23,10 @@ from onnxifi_py.measure.kit.outcome import (
     Conformance,
     Outcome,
 )
-from onnxifi_py.measure.kit.worker import Worker
-from onnxifi_py.measure.reference import checked_tolerance
+from onnxifi_py.measure.kit.worker import attempted, start
 from onnxifi_py.model.ops import resolve_op, standard_ops
 from onnxifi_py.progress import announce
+from onnxifi_py.runtime.checks.tolerance import checked_tolerance
 
 _LOWER_PRECISION = 5e-2
 _USUAL_OPSET = 21  # the newest that every engine and exporter has
@@ -58,8 +59,8 @@ def check_backend(
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
         raise OnnxifiError(f"The timeout must be a number of seconds, not {timeout!r}.")
     tolerance = None if tolerance is None else checked_tolerance(tolerance)
-    with contextlib.closing(Worker(backend, timeout)) as worker:
-        name, claimed, patterns, is_reduced_precision, opset = worker.claims()
+    with contextlib.closing(start(backend, timeout)) as worker:
+        name, claimed, patterns = worker.name, worker.supported_ops(), worker.patterns()
         for op in sorted(op for op in claimed - standard_ops() if "::" not in op):
             if hint := name != FALLBACK and suggest(op, standard_ops()):
                 raise OnnxifiError(f"Backend {name!r} claims {op!r}, which is no ONNX op.{hint}")
@@ -68,14 +69,14 @@ def check_backend(
             if lacking := chosen.difference(claimed, *(parse_pattern(t).ops for t in patterns)):
                 raise OnnxifiError(f"Backend {name!r} does not claim {min(lacking)}.")
             claimed &= chosen
-        lowest, highest = opset or (1, _USUAL_OPSET)
+        lowest, highest = worker.opset or (1, _USUAL_OPSET)
         announce("Building the node tests")
         pending: dict[str, list[Case]] = {op: [] for op in sorted(claimed - {"Constant"})}
         for case in node_tests(pending, min(max(_USUAL_OPSET, lowest), highest)):
             pending[case.op].append(case)
         pending |= {text: [*seams.pattern_case(text, n)] for n, text in enumerate(patterns)}
         if tolerance is None:
-            tolerance = _LOWER_PRECISION if is_reduced_precision else TOLERANCE
+            tolerance = _LOWER_PRECISION if worker.is_reduced_precision else TOLERANCE
         outcomes = []
         for number, (op, tests) in enumerate(pending.items(), 1):
             announce(f"Checking {op} ({number}/{len(pending)})")
@@ -88,19 +89,19 @@ def check_backend(
     return Conformance(name, tolerance, outcomes, untested, fuzzed)
 
 
-def _check_op(worker: Worker, tests: list[Case], tolerance: float) -> list[Outcome]:
+def _check_op(worker: WorkerHandle, tests: list[Case], tolerance: float) -> list[Outcome]:
     """A type that has killed the process is not tried again, and neither is an op that has hung."""
     outcomes: list[Outcome] = []
     deadly, varied = set(), False
     for case in tests:  # which grows by the variations of one right case
         if case.dtype in deadly:
             continue
-        status, detail, turn = worker.call(attempt, case, tolerance)
+        status, detail, turn = attempted(worker, attempt, case, tolerance)
         failing = replace(case, feeds=case.feeds[turn:], expected=case.expected[turn:])
         outcomes.append(Outcome(case.op, case.dtype, status, detail, failing))
         if status == HUNG:
             break
-        if status != DECLINED and not worker.alive:
+        if status != DECLINED and not worker.worker.is_running:
             deadly.add(case.dtype)
         if status == RIGHT and not (varied or detail) and (twins := [*seams.twin(case)]):
             plain = case.dtype == "float32" and not case.model.graph.initializer

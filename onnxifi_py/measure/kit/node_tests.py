@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxifi_py.measure.error import error
 from onnxifi_py.measure.kit.cases import TOLERANCE, Case, copied, is_valid, on_the_fallback
 from onnxifi_py.model.ops import op_name
+from onnxifi_py.runtime.checks.difference import error
 
 
 def node_tests(ops: Collection[str], highest: int) -> Iterator[Case]:

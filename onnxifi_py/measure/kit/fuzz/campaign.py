@@ -11,11 +11,12 @@ from contextvars import copy_context
 from dataclasses import replace
 
 from onnxifi_py.backend.discovery import Spec
+from onnxifi_py.backend.isolated import WorkerHandle
 from onnxifi_py.measure.kit.cases import Case
 from onnxifi_py.measure.kit.fuzz import trial
 from onnxifi_py.measure.kit.fuzz.graphs import Recipe
 from onnxifi_py.measure.kit.outcome import DECLINED, HUNG, NEVER_COMPUTED, RIGHT, Finding, Outcome
-from onnxifi_py.measure.kit.worker import Worker
+from onnxifi_py.measure.kit.worker import attempted, start
 from onnxifi_py.progress import announce
 
 _MOST_WORKERS = 2  # each holds the backend, and so perhaps a device
@@ -31,7 +32,7 @@ def fuzz(
     faults, stop = list[Outcome](), threading.Event()
 
     def work() -> None:
-        with contextlib.closing(Worker(backend, timeout)) as worker:
+        with contextlib.closing(start(backend, timeout)) as worker:
             for seed in pending:
                 if stop.is_set() or len(faults) >= _MOST_FINDINGS:
                     return
@@ -51,16 +52,18 @@ def fuzz(
     return sorted(outcomes, key=lambda outcome: (len(outcome.case.name), outcome.case.name))
 
 
-def _one(worker: Worker, seed: int, ops: Collection[str], tolerance: float) -> Iterator[Outcome]:
+def _one(
+    worker: WorkerHandle, seed: int, ops: Collection[str], tolerance: float
+) -> Iterator[Outcome]:
     def attempt(recipe: object) -> tuple[Case, Finding] | None:
-        case = isinstance(recipe, Recipe) and worker.call(trial.prepare, recipe, tolerance)
+        case = isinstance(recipe, Recipe) and attempted(worker, trial.prepare, recipe, tolerance)
         return (
-            (case, worker.call(trial.attempt, recipe, tolerance))
+            (case, attempted(worker, trial.attempt, recipe, tolerance))
             if isinstance(case, Case)
             else None
         )
 
-    recipe = worker.call(trial.draw_recipe, seed, ops)
+    recipe = attempted(worker, trial.draw_recipe, seed, ops)
     if (tried := attempt(recipe)) is None:
         return
     case, found = tried

@@ -68,7 +68,9 @@ def attempt(backend: Handle, recipe: Recipe, tolerance: float) -> Finding:
     with tempfile.TemporaryDirectory() as folder:
         try:
             part = transform(fuzzed.model, backend, strict=True)
-            start = partial(Session, part, options, cache=Cache(folder, stores_all=True))
+            start = partial(
+                Session, part, options, cache=Cache(folder, stores_all=True), check="never"
+            )
             first = start()
         except Exception as error:
             return Finding(NO_COMPILE, gist(error))
@@ -93,6 +95,7 @@ def _first(findings: Iterable[Finding | None]) -> Finding | None:
 def _request(session: Session, fuzzed: Fuzzed, oracle: Oracle, turn: int) -> Finding | None:
     try:
         results = session.run(None, deepcopy(fuzzed.requests[turn]))
+        session.settle()
     except Exception as error:
         if (isinstance(error, InputError) and oracle.expected[turn] is None) or oracle.is_undefined(
             turn

@@ -1,0 +1,44 @@
+"""How far a backend's results may be from the fallback's."""
+
+from __future__ import annotations
+
+import math
+
+import onnx
+
+from onnxifi_py.backend.handle import Handle
+from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.model.index import Model
+
+FULL_PRECISION = 1e-4  # what two float32 engines may differ by
+_TEN_BITS = ("f16", "fp16", "float16", "half", "tf32")  # any other reduced precision has seven
+_HALF_TYPES = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
+
+
+def checked_tolerance(tolerance: float | None, model: Model | None = None) -> float:
+    """By default, what engines may differ by in the narrowest floats that the model computes in."""
+    if tolerance is None:
+        has_halves = model and not _HALF_TYPES.isdisjoint(map(model.element_type, model.producer))
+        return 1e-2 if has_halves else FULL_PRECISION
+    if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
+        raise OnnxifiError(
+            f"No result can meet a tolerance of {tolerance!r}. Give a relative error, such as 1e-2."
+        )
+    return tolerance
+
+
+def usual_tolerance(backend: Handle) -> float:
+    """What suits its declared precision."""
+    if not backend.is_reduced_precision:
+        return FULL_PRECISION
+    return 1e-2 if backend.precision in _TEN_BITS else 5e-2
+
+
+def rounding_size(backend: Handle) -> float:
+    """The largest relative error of one op in its declared precision.
+
+    In float32 that is a few last bits, from sums in another order and approximate functions.
+    """
+    if not backend.is_reduced_precision:
+        return 2.0**-21
+    return 2.0**-10 if backend.precision in _TEN_BITS else 2.0**-7

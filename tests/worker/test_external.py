@@ -1,0 +1,87 @@
+"""The plugin guide's backend in two halves, with its engine in an environment of numpy 1.26."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT, assert_same, counts, normal, parse, placed, stock, with_weights
+from onnxifi_py import OnnxifiError, OnnxifiWarning, Session, check_backend, load_backend, transform
+
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.checked,
+    pytest.mark.skipif(sys.version_info >= (3, 13), reason="numpy 1.26 has no wheel for it"),
+]
+GUIDE = (ROOT / "docs/plugins.md").read_text("utf-8").partition("## An SDK in another Python")[2]
+ENGINE, OURS = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)[:2]
+MODEL = with_weights(
+    parse(
+        "g (float[N,64] x) => (float[N,64] y) { [m] a = MatMul(x, w) [r] b = Relu(a) [s] y = Add(b, x) }"
+    ),
+    w=normal(64, 64),
+)
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdk")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    install = "install", "-q", "--no-compile", "numpy==1.26.4", "onnx==1.16.2"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "--python", folder / "bin/python", *install], check=True
+    )
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _halves(monkeypatch):
+    Path("old_engine.py").write_text(ENGINE)
+    Path("old_backend.py").write_text(OURS)
+    monkeypatch.delitem(sys.modules, "old_backend", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))  # which must not reach the other Python
+
+
+def test_it_computes_there_with_nothing_of_ours(old):
+    assert len((ENGINE + OURS).splitlines()) < 40
+    facts = """
+def facts():
+    import importlib.util, numpy
+    return numpy.__version__, importlib.util.find_spec("onnxifi_py")"""
+    Path("old_engine.py").write_text(ENGINE + facts)
+    backend = load_backend("old_backend:Old", python=old)
+    assert backend.plugin.call("facts") == ["1.26.4", None]
+    with Session(transform(MODEL, backend, strict=True)) as session:
+        for rows in (1, 500, 0):
+            feed = {"x": normal(rows, 64)}
+            assert_same(session.run(None, feed), stock(MODEL).run(None, feed), 1e-4)
+    assert counts(session) == [(3, 0)]
+    assert not backend.plugin.worker.is_running
+
+
+def test_its_crash_moves_only_the_node(old):
+    crash = """
+whole = compile
+def compile(data, options):
+    return (lambda *inputs: __import__("os").abort()) if b"Relu" in data else whole(data, options)"""
+    Path("old_engine.py").write_text(ENGINE + crash)
+    session, feed = Session(transform(MODEL, f"old_backend:Old:python={old}")), {"x": normal(2, 64)}
+    with pytest.warns(OnnxifiWarning, match=r"fails on 'r' \(Relu\): the worker died of SIGABRT"):
+        assert_same(session.run(None, feed), stock(MODEL).run(None, feed), 1e-4)
+    assert placed(session) == [["m"], ["s"]]
+
+
+def test_the_kit_checks_it(old):
+    found = check_backend(f"old_backend:Old:python={old}", ops=["MatMul"])
+    assert {each.status for each in found.outcomes} <= {"right", "declined"}
+    assert found.ok, found
+
+
+def test_what_an_environment_lacks_is_named(old):
+    Path("old_engine.py").write_text("import vendor_sdk")
+    with pytest.raises(OnnxifiError, match=f"No module named 'vendor_sdk'.* in {old}"):
+        Session(transform(MODEL, f"old_backend:Old:python={old}", strict=True))
+    with pytest.raises(OnnxifiError, match="That Python needs onnxifi-py"):
+        load_backend("openvino", python=old)
