@@ -148,7 +148,7 @@ def _parse(data: bytes, label: str) -> onnx.ModelProto:
         raise OnnxifiError(f"{label} is a Git LFS pointer, not the model. Run 'git lfs pull'.")
     try:
         proto = onnx.ModelProto.FromString(data)
-    except DecodeError:
+    except (DecodeError, UnicodeDecodeError):
         proto = onnx.ModelProto()
     if proto.graph.output and (proto.opset_import or proto.ir_version < 3):
         return proto

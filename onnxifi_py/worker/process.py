@@ -14,6 +14,8 @@ import threading
 import time
 from concurrent.futures import Future
 
+from google.protobuf.internal import api_implementation
+
 from onnxifi_py.errors import OnnxifiError, WorkerError
 from onnxifi_py.worker import wire
 
@@ -88,7 +90,6 @@ class Process:
         inherited: list[int],
         started: Future[subprocess.Popen[bytes]],
     ) -> None:
-        ours = ("PYTHONHOME", "PYTHONPATH") if python else ()
         try:
             child = subprocess.Popen(
                 [
@@ -103,7 +104,7 @@ class Process:
                 stderr=subprocess.STDOUT,
                 pass_fds=inherited,
                 cwd=folder,
-                env={name: value for name, value in os.environ.items() if name not in ours},
+                env=_environment(python),
                 start_new_session=True,  # so that Ctrl-C is ours, and its children die with it
             )
         except OSError as error:
@@ -167,6 +168,15 @@ class Process:
             what = f"the worker ended with exit status {code}"
         last = " ".join(self._output.decode(errors="replace").split())[-240:]
         return WorkerError(f"{what}. Its last output: {last}" if last else what, self.has_hung)
+
+
+def _environment(python: str | None) -> dict[str, str]:
+    """Another Python gets none of our paths. Importing onnxruntime-extensions asks later processes
+    for a protobuf in pure Python, though this one has the quick one."""
+    ours = ["PYTHONHOME", "PYTHONPATH"] if python else []
+    if api_implementation.Type() != "python":
+        ours.append("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION")
+    return {name: value for name, value in os.environ.items() if name not in ours}
 
 
 def _kill(child: subprocess.Popen[bytes]) -> None:

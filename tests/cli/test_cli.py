@@ -68,6 +68,7 @@ class Wrong(Toy):
         return lambda x: [x]
 
 
+@pytest.mark.checked
 @pytest.mark.filterwarnings("ignore:Backend .* wrongly")
 def test_a_failed_check_exits_with_1(partition):
     done = partition("run", "m.onnx", "-b", "test_cli:Wrong", "--check")

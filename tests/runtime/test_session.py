@@ -196,7 +196,10 @@ def test_an_op_that_nothing_runs_is_named():
 
 
 @pytest.mark.heavy
-def test_the_fallback_takes_custom_op_libraries():
+def test_the_fallback_takes_custom_op_libraries(monkeypatch):
+    monkeypatch.setenv(
+        "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "upb"
+    )  # to undo the import's change
     extensions = pytest.importorskip("onnxruntime_extensions")
     model = parse(
         """g (float[4] x) => (float[4] y) {

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -143,8 +145,15 @@ class Probation:
             if checker.mode == "first" or checker.why_unchecked:
                 self.__call__ = self.run
                 checker.fallback.release()
+                _return_free_memory()
             if not checker.why_unchecked:
                 self._verdict.write(trusted=True)
+
+
+def _return_free_memory() -> None:
+    """glibc would keep what the fallback and the comparison have used."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def are_uniform(inputs: Sequence[Any]) -> bool:
