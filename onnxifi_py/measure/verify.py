@@ -93,7 +93,7 @@ def _check(
     trial = Trial(judge, region, calls)
     if not (calls and trial.nodes):
         return RegionCheck(number, region.backend, judge.tolerance, None), []
-    result = trial.run(trial.nodes)
+    result = trial.whole()
     found = failure(_never_computed(result.declined)) if result.declined else result.difference
     faults = []
     if result.is_wrong or result.rounding:

@@ -130,10 +130,10 @@ class OffloadedPiece:
         """Find the nodes that are wrong, or that kill the worker. Other runs fall back meanwhile."""
         call, model = dict(zip(self.subgraph.inputs, inputs, strict=True)), self._context.model
         has_died = isinstance(error, WorkerError)
-        trial = Trial(self._checker.judge, self.region, [call], only_failures=has_died)
+        trial = Trial(self._checker.judge, self.region, [call], only_deaths=has_died)
         notices, stays, self._run = self._policy.notices, True, None
         try:
-            if has_died and not trial.run(trial.nodes).is_wrong:
+            if has_died and not trial.whole().is_wrong:
                 self._deaths = [*(at for at in self._deaths if at > self.runs - _RECENT), self.runs]
                 if len(self._deaths) < _MOST_DEATHS:
                     notices.add(Notice(f"{self._where}: {error}", "the fallback made that run"))

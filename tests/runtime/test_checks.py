@@ -373,3 +373,15 @@ def test_a_real_model_raises_no_false_alarm(name):
         session.run(None, corpus.sample(name, index))
     assert any(runs == 2 for runs, _ in counts(session))
     assert moved(session) == []
+
+
+def test_a_part_that_fails_only_for_its_new_ports_takes_no_blame():
+    class Picky(Scripted):
+        def compile(self, subgraph):
+            assert "v4" not in (*subgraph.inputs, *subgraph.outputs)
+            return super().compile(subgraph)
+
+    model = chain(*["Neg"] * 12)
+    session = Session(transform(model, Picky(change=off_by(2, "n1", "n9"))))
+    with pytest.warns(OnnxifiWarning, match="'n1' .Neg., 'n9' .Neg. wrongly"):
+        assert is_right(session, model)

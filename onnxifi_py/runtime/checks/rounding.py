@@ -37,6 +37,7 @@ _OWN_ROUNDING: dict[int, float] = {
     TensorProto.FLOAT16: 2.0**-10,
     TensorProto.BFLOAT16: 2.0**-7,
 }
+_TRANSFORMS = 2.0**-14  # onnxruntime's own DFT is this far off at a length of 400
 _INPUT_BITS = 2.0**-20  # a backend that rounds by more than this rounds its inputs too
 
 
@@ -59,7 +60,10 @@ def disturbed(subgraph: Subgraph, size: float) -> Subgraph:
             if _is_float(subgraph, name) and not is_exact:
                 own.output[position] = f"{name}\1exact"
                 is_sum = any(word in node.op_type for word in _SUMS)
-                nodes += _noise(subgraph, own.output[position], name, size, is_sum, seeds)
+                least = _TRANSFORMS if node.op_type in ("DFT", "STFT") else 0
+                nodes += _noise(
+                    subgraph, own.output[position], name, max(size, least), is_sum, seeds
+                )
     return replace(subgraph, members=nodes, ops=subgraph.ops | {"Constant"})
 
 

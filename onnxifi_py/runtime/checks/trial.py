@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnxifi_py.model.types import has_rank, loosened, type_of
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from onnxifi_py.backend.contract import Compiled
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.backend.outputs import why_not_outputs
 from onnxifi_py.backend.tensor import on_host
-from onnxifi_py.errors import DeclinedError, OnnxifiError, gist
+from onnxifi_py.errors import DeclinedError, OnnxifiError, WorkerError, gist
 from onnxifi_py.model.dataflow import reach
 from onnxifi_py.model.index import Node
 from onnxifi_py.model.ops import is_random
@@ -51,6 +52,7 @@ class Result:
     is_wrong: bool = False  # beyond the tolerance, and beyond what rounding explains
     rounding: Difference | None = None  # how far that moves the fallback, if it is the explanation
     declined: str | None = None  # why, if the backend declined every run
+    has_failed: bool = False  # to compile or to run
     call: int = 0  # the one that it did worst on
 
 
@@ -133,18 +135,19 @@ def _forgiven(result: Any, reference: Any) -> Any:
 
 
 class Trial:
-    """`calls` are what the region was given. With `only_failures`, no result is compared."""
+    """`calls` are what the region was given. With `only_deaths`, nothing but a dead worker is wrong."""
 
     def __init__(
-        self, judge: Judge, region: Region, calls: Sequence[Values], *, only_failures: bool = False
+        self, judge: Judge, region: Region, calls: Sequence[Values], *, only_deaths: bool = False
     ) -> None:
         self.values = [dict(call) for call in calls]  # which grow by what the fallback computes
-        self._judge, self._region, self._only_failures = judge, region, only_failures
+        self._judge, self._region, self._only_deaths = judge, region, only_deaths
         self._context, self._model = judge.context, judge.context.model
         self._members = reach(self._model.named(region.members), region.outputs)
         self._results: dict[tuple[Node, ...], Result] = {}
+        self._counts_failures = False
         # Random nodes are left out, so that what reads them gets the fallback's draws.
-        self.nodes = [node for node in self._members if only_failures or not draws(node)]
+        self.nodes = [node for node in self._members if only_deaths or not draws(node)]
 
     @cached_property
     def _atoms(self) -> list[Atom]:
@@ -174,8 +177,22 @@ class Trial:
         if (key := tuple(nodes)) not in self._results:
             subgraph = self.subgraph(nodes)
             self._compute([*subgraph.inputs, *subgraph.outputs])
-            self._results[key] = self._try(subgraph)
+            self._results[key] = self._try(self._with_ranks(subgraph))
         return self._results[key]
+
+    def whole(self) -> Result:
+        """Run all its nodes. If that fails, so that there is no result, a part that fails is wrong too."""
+        result = self.run(self.nodes)
+        if result.has_failed and not self._only_deaths:
+            self._counts_failures = True
+            result = self._results[tuple(self.nodes)] = replace(result, is_wrong=True)
+        return result
+
+    def _with_ranks(self, subgraph: Subgraph) -> Subgraph:
+        """Inference may not have reached the values inside a region."""
+        gaps = (n for n in (*subgraph.inputs, *subgraph.outputs) if not has_rank(subgraph.types[n]))
+        seen = {name: loosened(type_of(self.values[0][name]), keep_rank=True) for name in gaps}
+        return replace(subgraph, types={**subgraph.types, **seen}) if seen else subgraph
 
     def _try(self, subgraph: Subgraph) -> Result:
         backend, results, declined = self._judge.backend, list[Result](), None
@@ -193,8 +210,10 @@ class Trial:
                 declined = gist(reason)
                 continue
             except (Exception, SystemExit) as error:
-                return Result(failure(gist(error)), True, call=call)
-            if not self._only_failures:
+                # A part can fail for its new ports alone, which says nothing of a wrong result.
+                counts = isinstance(error, WorkerError) or self._counts_failures
+                return Result(failure(gist(error)), counts, call=call, has_failed=True)
+            if not self._only_deaths:
                 expected = [values[name] for name in subgraph.outputs]
                 result = self._judge.compare(subgraph, inputs, outputs, expected)
                 results.append(replace(result, call=call))
