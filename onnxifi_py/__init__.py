@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from onnxifi_py.errors import OnnxifiWarning as OnnxifiWarning
     from onnxifi_py.errors import suggest as suggest
     from onnxifi_py.export.captured import verify_captured as verify_captured
+    from onnxifi_py.export.compile import compile_model as compile_model
     from onnxifi_py.export.quantize import quantize as quantize
     from onnxifi_py.export.split import split as split
     from onnxifi_py.forking import in_forked_child as in_forked_child
@@ -70,6 +71,7 @@ _HOMES = {
     "attribute": "model.view",
     "bench": "measure.bench",
     "check_backend": "measure.kit.check",
+    "compile_model": "export.compile",
     "find_pattern": "backend.patterns",
     "in_forked_child": "forking",
     "keep_after_fork": "forking",

@@ -42,6 +42,12 @@ class Backend(ABC):
     memory: str | None = None
     """The name of its own memory, such as "torch cuda:0", if values can stay there. Its compiled
     functions then take DeviceTensors too, and may return them for `subgraph.resident`."""
+    takes_idle_regions: bool = True
+    """Whether it wants a region that only moves data. On an NPU that is a round trip for nothing."""
+    context_sources: Collection[str] = ()
+    """The `source` of the EPContext nodes that it runs, if the caller names it for such a file."""
+    port_layout: Literal["NCHW", "NHWC"] = "NCHW"
+    """How the files that `split` and `compile` write for it take and give tensors of rank 4."""
     isolate: bool = False
     """Whether it runs in a worker process unless its spec says otherwise."""
     precision: str = "f32"
@@ -87,6 +93,13 @@ class Backend(ABC):
 
         If the result has a `close` method, that is called once, when the region is done with.
         """
+
+    def precompile(self, subgraph: Subgraph) -> Mapping[str, bytes]:
+        """The files that run the region on the device, by their suffix, such as ".rknn".
+
+        `partition compile` needs ".ctx.onnx": a model with the same ports, made of EPContext nodes.
+        """
+        raise NotImplementedError
 
     def adopt(self, tensor: Any) -> DeviceTensor:
         """A caller's DLPack tensor, in its `memory`."""

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxifi_py.backend.contract import Backend
-from onnxifi_py.backend.handle import Handle
+from onnxifi_py.backend.handle import LAYOUT, Handle
 from onnxifi_py.backend.isolated import WorkerHandle
 from onnxifi_py.backend.settings import NAMES, Settings
 from onnxifi_py.errors import OnnxifiError, gist, suggest
@@ -152,7 +152,7 @@ def candidates() -> list[Handle]:
 
 def from_file(name: str, options: Mapping[str, str], *, distrust: float = 0) -> Handle:
     """The backend that a model file names. The file chooses no code and no unlisted option."""
-    cls = backend_class(name)
+    cls, options = backend_class(name), {k: v for k, v in options.items() if k != LAYOUT}
     if unknown := sorted((options.keys() - cls.saved_options) | _split(cls, options)[1].keys()):
         raise OnnxifiError(f"A model file may not set option {unknown[0]!r} of backend {name!r}.")
     return _from_class(partial(backend_class, name), name, options, {}, distrust)

@@ -28,8 +28,9 @@ from onnxifi_py.model.view import View, lone_values
 from onnxifi_py.rewrite.rule import Rewrite
 
 T = TypeVar("T")
+LAYOUT = "port_layout"  # the option by which a region records that
 _FULL_PRECISION = ("f32", "fp32", "float32", "float", "f64", "float64")
-_QUESTIONS = ("why_unsupported", "why_not_at_cut", "why_not_region")
+_QUESTIONS = ("why_unsupported", "why_not_at_cut", "why_not_region", "precompile")
 # One lock for each plugin, by its id, since its regions may share buffers.
 _locks: dict[int, threading.RLock] = {}
 
@@ -64,6 +65,10 @@ class Handle:
         self.precision = str(plugin.precision or "f32").lower()
         self.shapes, self.memory = plugin.shapes, plugin.memory
         self.reentrant, self.widens_float16 = plugin.reentrant, plugin.widens_float16
+        self.takes_idle_regions = plugin.takes_idle_regions
+        self.context_sources = frozenset(plugin.context_sources)
+        if "NHWC" in (plugin.port_layout, profile and profile.options.get(LAYOUT)):
+            self.options[LAYOUT] = "NHWC"
         if self.shapes not in ("open", "either", "fixed"):
             problem = f"The shapes of backend {self.name!r} are {self.shapes!r}"
             raise OnnxifiError(f"{problem}. Choose from: open, either, fixed.")
@@ -71,7 +76,7 @@ class Handle:
         # The questions that it answers otherwise than by default.
         self.answers = frozenset(hook for hook in _QUESTIONS if _overrides(plugin, hook))
         if profile:
-            self.answers |= profile.answers - {"why_not_region"}
+            self.answers |= profile.answers - {"why_not_region", "precompile"}
         self._executables: weakref.WeakSet[Executable] = weakref.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -127,6 +132,8 @@ class Handle:
     def _must_answer(self, hook: str, read: Callable[[Any], T]) -> T:
         try:
             return read(getattr(self.plugin, hook)())
+        except OnnxifiError:
+            raise
         except Exception as error:
             problem = f"{hook}() of backend {self.name!r} failed: {gist(error)}"
             raise OnnxifiError(f"{problem}.") from error
@@ -193,6 +200,10 @@ class Handle:
     def restore(self, data: memoryview) -> Executable:
         """The executable whose `dump` gave the data."""
         return self._executable(self.plugin.restore(data))
+
+    def precompile(self, subgraph: Subgraph) -> dict[str, bytes]:
+        """The device's files for the region, by suffix. Raises whatever the plugin raises."""
+        return {suffix: bytes(data) for suffix, data in self.plugin.precompile(subgraph).items()}
 
     def fingerprint(self) -> str | None:
         """All that an executable depends on beside its subgraph. None if it cannot be cached."""

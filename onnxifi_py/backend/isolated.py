@@ -24,7 +24,8 @@ from onnxifi_py.rewrite.rule import Rewrite
 from onnxifi_py.worker.wire import Arena
 from onnxifi_py.worker.worker import Remote, Worker
 
-_FACTS = "name options precision shapes opset answers widens_float16 settings wants_worker".split()
+_FACTS = """answers context_sources name opset options precision settings shapes takes_idle_regions
+    wants_worker widens_float16""".split()
 _MOST_DEATHS = 3  # over one batch of questions, after which the rest count as refused
 _WORTH_SHARING = 1 << 16  # bytes
 
@@ -124,6 +125,9 @@ class WorkerHandle(Handle):
 
     def restore(self, data: memoryview) -> Executable:
         return self._kept("restore", lambda: [bytes(data)])
+
+    def precompile(self, subgraph: Subgraph) -> dict[str, bytes]:
+        return dict(self.apply(Handle.precompile, subgraph))
 
     def fingerprint(self) -> str | None:
         found: str | None = self.apply(Handle.fingerprint)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from onnxifi_py.cli.files import parse_amount, parse_shapes
+from onnxifi_py.cli.files import parse_amount, parse_shapes, parse_values
 from onnxifi_py.errors import InputError, OnnxifiError
 from onnxifi_py.partition.options import FLAGS, Flag
 
@@ -71,6 +71,8 @@ def _parsed(name: str, value: Any) -> Any:
             return parse_amount(value, _spellings(name)[0])
         case "shapes":
             return parse_shapes(value)
+        case "values":
+            return parse_values(value)
         case "pins":
             pins = [text.rpartition("=") for text in value]
             if not all(pattern and target for pattern, _, target in pins):

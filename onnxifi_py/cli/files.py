@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -59,6 +60,24 @@ def parse_shapes(arguments: Iterable[str]) -> dict[str, tuple[int, ...]]:
             raise OnnxifiError(f"Write --shape as NAME=1x3x224x224, not {argument!r}.")
         shapes[name] = tuple(map(int, sizes))
     return shapes
+
+
+def parse_values(arguments: Iterable[str]) -> dict[str, object]:
+    """
+    >>> parse_values(["sr=16000", "flag=True", "scales=0.5,1", "size=[[2, 3]]"])
+    {'sr': 16000, 'flag': True, 'scales': [0.5, 1], 'size': [[2, 3]]}
+    """
+    values = {}
+    for argument in arguments:
+        name, _, text = argument.rpartition("=")
+        try:
+            items = json.loads(f"[{text.lower()}]")
+        except ValueError:
+            items = []
+        if not (name and items):
+            raise OnnxifiError(f"Write --value as NAME=16000 or NAME=1,2, not {argument!r}.")
+        values[name] = items if items[1:] else items[0]
+    return values
 
 
 def read_samples(paths: Iterable[Path] | None) -> list[dict[str, np.ndarray]] | None:

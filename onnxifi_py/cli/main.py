@@ -14,6 +14,7 @@ import typer
 from onnxifi_py import __version__, progress
 from onnxifi_py.cli.backends import backends
 from onnxifi_py.cli.bench import bench
+from onnxifi_py.cli.compile import compile_
 from onnxifi_py.cli.cut import cut
 from onnxifi_py.cli.options import only_json_on_stdout
 from onnxifi_py.cli.quantize import quantize
@@ -31,6 +32,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "tune": tune,
     "bench": bench,
     "split": split,
+    "compile": compile_,
     "quantize": quantize,
     "backends": backends,
 }

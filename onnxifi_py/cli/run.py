@@ -9,6 +9,7 @@ from typer import Exit, Option
 from onnxifi_py.cli import options
 from onnxifi_py.cli.cut_options import CutOptions, with_cut_options
 from onnxifi_py.cli.files import model_path
+from onnxifi_py.errors import OnnxifiError
 
 
 @with_cut_options
@@ -31,7 +32,7 @@ def run(
     """Run a model once. One that is not partitioned yet, or given -b and the like, is cut first."""
     from onnxifi_py.measure.verify import verify
     from onnxifi_py.model.arrays import read_arrays, write_arrays
-    from onnxifi_py.model.read import is_partitioned
+    from onnxifi_py.model.read import is_compiled, is_partitioned
     from onnxifi_py.model.write import check_target
     from onnxifi_py.report.commands import run_report, verify_report
     from onnxifi_py.report.text import partition_report
@@ -45,12 +46,19 @@ def run(
     given = read_arrays(inputs) if inputs else None
     # For a partitioned file, --shape only says what to generate.
     as_it_is = is_partitioned(path) and not cut_options.given.keys() - {"shapes", "strict"}
-    part = None if as_it_is else cut_options.transform(path)
+    backends = cut_options.given.get("backend", ()) if is_compiled(path) else None
+    if backends is not None and check:
+        raise OnnxifiError(
+            "The fallback cannot run a compiled file. Give --inputs when you compile it."
+        )
+    part = None if as_it_is or backends is not None else cut_options.transform(path)
     feed = generate(part.source, {}) if part and given is None else given  # refuses a huge shape
     # Under --strict the session's own check would end the command before --check could report.
     mode = check_runs or ("never" if check and cut_options.strict else "first")
     shared: dict[str, Any] = {"custom_ops": custom_ops or (), "tolerance": tolerance}
-    session = Session(part or path, strict=cut_options.strict, check=mode, **shared)
+    session = Session(
+        part or path, strict=cut_options.strict, check=mode, backends=backends or (), **shared
+    )
     feed = generate(session.source, cut_options.shapes) if feed is None else feed
     started = time.perf_counter()
     results = session.run(None, feed)

@@ -1,7 +1,7 @@
 """partition split MODEL"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -18,6 +18,12 @@ def split(
         Path | None, Option("--output", "-o", metavar="DIR", help="Default: <stem>.pieces, here.")
     ] = None,
     inputs: options.Samples = None,
+    compile_: Annotated[
+        bool, Option("--compile", help="Put the vendor's files beside each offloaded piece.")
+    ] = False,
+    sample_format: Annotated[
+        Literal["npz", "npy", "raw"], Option(help="Also a file for each tensor, with a list.")
+    ] = "npz",
     custom_ops: options.CustomOps = None,
     as_json: options.Json = False,
 ) -> None:
@@ -28,7 +34,12 @@ def split(
     path, samples = model_path(model), read_samples(inputs)
     output = output or Path(f"{path.stem}.pieces")
     manifest = exporter.split(
-        cut_options.partitioned(path), output, samples, custom_ops=custom_ops or ()
+        cut_options.partitioned(path),
+        output,
+        samples,
+        compile=compile_,
+        sample_format=sample_format,
+        custom_ops=custom_ops or (),
     )
     if as_json:
         options.print_json(manifest)

@@ -37,4 +37,9 @@ def files_of(manifest: dict[str, Any]) -> set[str]:
     for piece in manifest["pieces"]:
         names |= {piece["file"], *piece["data"]}
         names |= {name for sample in piece["samples"] for name in sample.values()}
+        names |= {
+            *piece.get("compiled", ()),
+            *piece.get("tensors", ()),
+            *piece.get("lists", {}).values(),
+        }
     return names

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import onnx
 
+from onnxifi_py.backend.discovery import Spec
+from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError, gist
+from onnxifi_py.export.compile import compilers_of, precompiled
 from onnxifi_py.export.folder import replacing_split
 from onnxifi_py.export.manifest import FORMAT_VERSION, MANIFEST
+from onnxifi_py.export.ports import quantization_of, with_device_layouts
+from onnxifi_py.export.samples import SampleFormat, write_sample
 from onnxifi_py.measure.trace import trace
-from onnxifi_py.model.arrays import write_arrays
 from onnxifi_py.model.index import Model
 from onnxifi_py.model.inference import port, refined
 from onnxifi_py.model.read import Source
@@ -24,6 +29,7 @@ from onnxifi_py.model.types import UNKNOWN, dims, has_rank, loosened, type_of, t
 from onnxifi_py.model.weights import attach
 from onnxifi_py.model.write import write_model
 from onnxifi_py.progress import announce
+from onnxifi_py.regions.enclosed import enclosed
 from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.regions.pieces import Piece, pieces_of
 from onnxifi_py.runtime.feeds import Samples, samples_of
@@ -35,16 +41,23 @@ def split(
     folder: str | os.PathLike[str],
     inputs: Samples | None = None,
     *,
+    compile: bool = False,
+    backends: Spec | Iterable[Spec] = (),
+    sample_format: SampleFormat = "npz",
     sess_options: object = None,
     custom_ops: Libraries = (),
 ) -> dict[str, Any]:
     """Write each piece as a checked ONNX file, and return the manifest.
 
     With `inputs`, each piece's real inputs and outputs are saved too. The folder must be new, empty
-    or an earlier split, which is replaced only when the new one is complete. `sess_options` and
-    `custom_ops` are as for Session.
+    or an earlier split, which is replaced only when the new one is complete. With `compile`,
+    the vendor's files go beside each offloaded piece. `backends`, `sess_options` and `custom_ops`
+    are as for Session.
     """
-    part = load(model, has_custom_ops=bool(custom_ops or sess_options))
+    if sample_format not in get_args(SampleFormat):
+        raise OnnxifiError(f"Samples are written as npz, npy or raw, not {sample_format!r}.")
+    part, turned = with_device_layouts(load(model, has_custom_ops=bool(custom_ops or sess_options)))
+    compilers = dict(compilers_of(part, backends)) if compile else {}
     fallback = {"sess_options": sess_options, "custom_ops": custom_ops}
     source, pieces = part.source, pieces_of(part.source, part.regions)
     ports = {name: None for piece in pieces for name in (*piece.reads, *piece.writes)}
@@ -56,15 +69,15 @@ def split(
         with replacing_split(Path(folder).absolute(), source.files) as draft:
             entries = [_entry(piece, number, len(pieces)) for number, piece in enumerate(pieces)]
             seen: dict[str, list[onnx.TypeProto]] = {name: [] for name in ports}
-            for number, values in enumerate(
-                trace(source, ports, samples, **fallback) if samples else ()
-            ):
+            traces = trace(source, ports, samples, **fallback) if samples else ()
+            for values in traces:
                 for name in ports:
                     seen[name].append(type_of(values[name]))
                 if inputs is not None:
                     for piece, entry in zip(pieces, entries, strict=True):
-                        files = _write_sample(piece, values, draft, entry["file"], number)
-                        entry["samples"].append(files)
+                        sides = {"inputs": piece.reads, "outputs": piece.writes}
+                        arrays = {side: {n: values[n] for n in ns} for side, ns in sides.items()}
+                        write_sample(entry, arrays, draft, sample_format)
             found = {name: loosened(seen[name][0], keep_rank=True) for name in gaps}
             for piece, entry in zip(pieces, entries, strict=True):
                 announce(f"Writing {entry['file']}")
@@ -72,11 +85,20 @@ def split(
                 entry |= _write_piece(
                     source, subgraph, draft / entry["file"], seen if inputs else {}
                 )
+                for each in (*entry["inputs"], *entry["outputs"]):
+                    if len(each["shape"] or ()) == 4:
+                        each["layout"] = "NHWC" if each["name"] in turned else "NCHW"
+                    each |= quantization_of(source, each["name"])
+                if piece.region in compilers:
+                    entry["compiled"] = _write_compiled(
+                        compilers[piece.region], subgraph, draft / entry["file"]
+                    )
             manifest = {
                 "format": FORMAT_VERSION,
                 "inputs": [_port(port(source.types, name)) for name in source.required_inputs],
                 "outputs": [_port(port(source.types, name)) for name in source.graph.outputs],
                 "pieces": entries,
+                "not_shipped": [asdict(each) for each in enclosed(source, part.regions)],
             }
             (draft / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
     except OSError as error:
@@ -97,13 +119,12 @@ def _entry(piece: Piece, number: int, count: int) -> dict[str, Any]:
     }
 
 
-def _write_sample(
-    piece: Piece, values: Mapping[str, Any], folder: Path, file: str, number: int
-) -> dict[str, str]:
-    files = {side: f"{Path(file).stem}.{number}.{side}.npz" for side in ("inputs", "outputs")}
-    for name, ports in zip(files.values(), (piece.reads, piece.writes), strict=True):
-        write_arrays(folder / name, {port: values[port] for port in ports}, ())
-    return files
+def _write_compiled(backend: Handle, subgraph: Subgraph, path: Path) -> list[str]:
+    names = []
+    for suffix, data in precompiled(backend, subgraph).items():
+        names.append(path.stem + suffix)
+        path.with_name(names[-1]).write_bytes(data)
+    return names
 
 
 def _write_piece(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 
 import onnx_ir as ir
@@ -12,6 +12,7 @@ from onnx import TypeProto
 
 from onnxifi_py.model.index import Model, Node
 from onnxifi_py.model.inference import types_at
+from onnxifi_py.model.ops import DEQUANTIZE, QUANTIZE
 from onnxifi_py.model.protos import attributes
 from onnxifi_py.model.types import UNKNOWN, dims, is_static, nominal, numpy_type
 
@@ -83,6 +84,12 @@ class Costs:
         if op.endswith("Attention"):
             return 4 * result * (shapes[1][-2] if len(shapes[1]) > 1 else 1)
         return max(result, math.prod(first))
+
+
+def is_idle(nodes: Iterable[Node]) -> bool:
+    """Whether the nodes only move data, or change how it is stored."""
+    inside = (inner for node in nodes for inner in node.walk() if not inner.constant)
+    return all(node.op in _MOVES_ONLY or node.op in QUANTIZE | DEQUANTIZE for node in inside)
 
 
 def too_large_to_fold(model: Model) -> set[str]:

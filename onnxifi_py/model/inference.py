@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -95,6 +96,12 @@ def _infer(model: Model, pinned: Types) -> Types:
             if dim.dim_value < 0 or (dim.dim_param and not dim.dim_param.isidentifier()):
                 dim.Clear()  # exporters write -1 or "?" for sizes that need not be equal
     believed = all(is_static(v.type) for v in model.proto.graph.input)
+    fixed = {
+        name for node in probe.graph.node if node.op_type == "EPContext" for name in node.output
+    }
+    if fixed:  # by precompiled code
+        ports = (*probe.graph.value_info, *probe.graph.output)
+        pinned = {**{v.name: copy(v.type) for v in ports if v.name in fixed}, **pinned}
     for graph in graphs:
         for value in graph.value_info:
             trusted = believed and graph is graphs[0]

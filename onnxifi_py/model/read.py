@@ -13,6 +13,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnxifi_py.errors import OnnxifiError, suggest
+from onnxifi_py.model.contexts import embed_contexts
 from onnxifi_py.model.flatten import OFFLOAD_DOMAIN, Offloaded, flatten
 from onnxifi_py.model.index import Model, indexed
 from onnxifi_py.model.inference import with_types
@@ -54,11 +55,12 @@ def read(source: Source, keep: Callable[[onnx.FunctionProto], bool] = lambda _: 
         proto.ir_version = 4
     tolerance = _take_tolerance(proto)
     offloaded = flatten(proto, keep)
+    contexts = embed_contexts(proto, path)
     detached = detach(proto, path, data=data)
     if detached:  # protobuf frees cleared fields only with the whole message
         proto = onnx.ModelProto.FromString(proto.SerializeToString())
     spans = {w.source.path: None for w in detached.values() if isinstance(w.source, Span)}
-    model = indexed(proto, detached, [path, *spans] if path.is_file() else spans)
+    model = indexed(proto, detached, [path, *spans, *contexts] if path.is_file() else spans)
     check_nodes(model)
     return Contents(with_types(model), offloaded, tolerance)
 
@@ -68,6 +70,11 @@ def is_partitioned(path: Path) -> bool:
     proto = _own_copy(path)[0]
     has_regions = any(opset.domain == OFFLOAD_DOMAIN for opset in proto.opset_import)
     return has_regions or _take_tolerance(proto) is not None
+
+
+def is_compiled(path: Path) -> bool:
+    """Whether it has precompiled code."""
+    return any(node.op_type == "EPContext" for node in _own_copy(path)[0].graph.node)
 
 
 def _take_tolerance(proto: onnx.ModelProto) -> float | None:

@@ -175,11 +175,9 @@ def _homes(model_path: Path) -> list[Path]:
     return [folder, real_folder, *(home.resolve() for home in _cache_folders(folder, real_folder))]
 
 
-def _locate(tensor: TensorProto, model_path: Path) -> Span:
-    """Where a tensor's external data lies. It may not lie outside the model's folder."""
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    where = f"The data of tensor {tensor.name!r} is in {location!r}, which"
+def beside(model_path: Path, location: str, what: str) -> Path:
+    """A file that a model names. It may not lie outside the model's folder."""
+    where = f"{what} is in {location!r}, which"
     path = (model_path.parent / location.replace("\0", "")).resolve()
     homes = _homes(model_path)
     climbs = os.path.isabs(location) or ".." in Path(os.path.normpath(location)).parts
@@ -187,6 +185,14 @@ def _locate(tensor: TensorProto, model_path: Path) -> Span:
         raise OnnxifiError(f"{where} is outside the model's folder. Move it beside the model.")
     if not path.is_file():
         raise OnnxifiError(f"{where} is missing from {homes[0]}. Copy it beside the model.")
+    return path
+
+
+def _locate(tensor: TensorProto, model_path: Path) -> Span:
+    """Where a tensor's external data lies."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location, what = entries.get("location", ""), f"The data of tensor {tensor.name!r}"
+    path, where = beside(model_path, location, what), f"{what} is in {location!r}, which"
     offset, length, status = entries.get("offset", "0"), _size(tensor), path.stat()
     if not offset.isdecimal() or not 0 <= length <= status.st_size - int(offset):
         raise OnnxifiError(f"{where} is too short for it. Download or export the model again.")

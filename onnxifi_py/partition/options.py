@@ -1,7 +1,7 @@
 """The one list of the options that say how to cut. The command line is made from it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
     from onnxifi_py.rewrite.rule import Rewrite
@@ -12,7 +12,7 @@ Words = str | Iterable[str] | None
 class Flag(NamedTuple):
     """How the command line takes an option. An "amount" is a number that may have a unit."""
 
-    kind: Literal["switch", "words", "count", "amount", "shapes", "pins"]
+    kind: Literal["switch", "words", "count", "amount", "shapes", "values", "pins"]
     placeholder: str
     help: str
     name: str = ""  # if it is not the option's own
@@ -26,6 +26,12 @@ class Options(TypedDict, total=False):
     shapes: Annotated[
         Mapping[str, Sequence[int]] | None,
         Flag("shapes", "NAME=1x3x224x224", "The shape of an input or inner tensor.", "shape"),
+    ]
+    values: Annotated[
+        Mapping[str, Any] | None,
+        Flag(
+            "values", "NAME=VALUE", "Fix an input, and fold the branches that it decides.", "value"
+        ),
     ]
     rewrites: Iterable["Rewrite"]  # tried before the backends' and the bundled ones
     no_rewrite: Annotated[Words, Flag("words", "NAME", "Switch a rewrite off, or all.")]

@@ -9,7 +9,7 @@ from functools import cached_property
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.backend.refusal import Code, Refusal
 from onnxifi_py.errors import OnnxifiError
-from onnxifi_py.model.costs import Costs
+from onnxifi_py.model.costs import Costs, is_idle
 from onnxifi_py.model.dataflow import reads_of
 from onnxifi_py.model.index import Graph, Model, Node
 from onnxifi_py.model.inference import refined
@@ -181,6 +181,9 @@ class Planner:
             excess = len(placement.groups) - kept
             return sorted(placement.groups, key=size)[:excess] if excess > 0 else []
 
+        choosy = {c.device for c in self.claims if not c.backend.takes_idle_regions}
+        idle = [g for g in placement.groups if placement.devices[g[0]] in choosy and is_idle(g)]
+        placement.drop(idle, "its region would only move data")
         if least := bounds.get("min_nodes"):
             few = [group for group in placement.groups if len(group) < least]
             placement.drop(few, f"its region would have fewer than {least} nodes")

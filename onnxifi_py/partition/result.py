@@ -21,6 +21,7 @@ from onnxifi_py.partition.pipeline import search
 from onnxifi_py.partition.planner import Job, Placement
 from onnxifi_py.partition.rewriting import Applied, Rewriter, applied
 from onnxifi_py.progress import announce
+from onnxifi_py.regions.enclosed import Enclosed, enclosed
 from onnxifi_py.regions.engines import Engines
 from onnxifi_py.regions.partitioned import PartitionedModel
 from onnxifi_py.regions.region import Region
@@ -197,6 +198,11 @@ class Partition(PartitionedModel):
         )
         return ShapeHint(shapes, len(other.regions), other.totals.share) if helps else None
 
+    @cached_property
+    def not_shipped(self) -> list[Enclosed]:
+        """The nodes with regions in their bodies, which only a Session offloads."""
+        return enclosed(self.source, self.regions)
+
     def _may_need_fixed_shapes(self, name: str) -> bool:
         codes, node = {refusal.code for refusal in self.refusals[name]}, self.source.nodes[name]
         types = (self.source.types.get(value, UNKNOWN) for value in (*node.reads, *node.writes))
@@ -251,6 +257,7 @@ class Partition(PartitionedModel):
             "tolerance": self.tolerance,
             "trials": [asdict(trial) for trial in self.trials],
             "fixes": [asdict(fix) for fix in self.fixes],
+            "not_shipped": [asdict(each) for each in self.not_shipped],
             "shape_hint": self.shape_hint and asdict(self.shape_hint),
         }
 

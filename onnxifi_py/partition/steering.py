@@ -52,7 +52,7 @@ class Steering:
 def steer(model: Model, backends: Sequence[str], options: Options) -> Steering:
     """What the options say of single nodes and tensors, and their bounds on regions."""
     live = {name: node for name, node in model.nodes.items() if not node.constant}
-    kept = {name: "checks a fixed shape" for name in live if is_shape_check(name)}
+    kept = {name: "checks a fixed shape or value" for name in live if is_shape_check(name)}
     if starts := _marked(model, live, listed(options.get("start_at")), readers=True):
         outside = _reached(model, starts, forward=False) - _reached(model, starts, forward=True)
         kept |= {node.name: "before the start" for node in outside}

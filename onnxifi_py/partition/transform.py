@@ -14,6 +14,7 @@ from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.forking import delays_fork
 from onnxifi_py.gc_pause import gc_paused
+from onnxifi_py.model.contexts import context_sources
 from onnxifi_py.model.index import Model
 from onnxifi_py.model.ops import op_name, resolve_op
 from onnxifi_py.model.protos import all_nodes
@@ -29,6 +30,7 @@ from onnxifi_py.rewrite.dequantizers import with_own_dequantizers
 from onnxifi_py.rewrite.library import bundled
 from onnxifi_py.rewrite.shapes import with_shapes
 from onnxifi_py.rewrite.trt import lower_trt
+from onnxifi_py.rewrite.values import with_values
 from onnxifi_py.rewrite.zero_points import without_fp8_zero_points
 
 
@@ -57,7 +59,10 @@ def job_of(graph: Source, backends: Sequence[Handle], options: Options) -> Job:
     names = {"opset", *(rewrite.name for rewrite in offered)}
     allowed = _allowed(names, _split(options.get("no_rewrite")))
     model, denied = _prepare(graph, backends, _split(options.get("deny")))
-    model = with_shapes(model, options.get("shapes") or {})
+    values = options.get("values") or {}
+    model = with_shapes(
+        with_values(model, values), options.get("shapes") or {}, always=bool(values)
+    )
     steering = steer(model, [each.name for each in backends], options)
     return Job(
         model,
@@ -84,6 +89,8 @@ def _prepare(graph: Source, backends: Sequence[Handle], deny: list[str]) -> tupl
         return name in claimed and not any(is_denied(op, lowered) for op in inside)
 
     model = read(graph, stays_whole).model
+    if context_sources(model):
+        raise OnnxifiError("The model is precompiled, and cannot be cut again. Use the original.")
     known = claimed | functions | {node.op for node in model.nodes.values()}
     denied = {resolve_op(op, known) for op in deny}
     model = lower_trt(model, {op for op in claimed if not is_denied(op, denied)})

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.backend.patterns import find
+from onnxifi_py.model.costs import is_idle
 from onnxifi_py.model.index import Model, Node, in_order
 from onnxifi_py.model.ops import DEQUANTIZE, QUANTIZE
 from onnxifi_py.model.types import UNKNOWN
@@ -66,7 +67,9 @@ def without(model: Model, region: Region, nodes: Collection[Node], backend: Hand
         *grouper.value_ties(refused),
         *pattern_ties(_matches(model, members, backend), backend.supported_ops(), rest),
     ]
-    return [region.with_members(model, group) for group in grouper.regions(rest, ties)[0]]
+    groups = grouper.regions(rest, ties)[0]
+    wanted = (group for group in groups if backend.takes_idle_regions or not is_idle(group))
+    return [region.with_members(model, group) for group in wanted]
 
 
 def _matches(model: Model, nodes: Group, backend: Handle) -> list[list[Node]]:

@@ -8,11 +8,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from onnxifi_py.export.compile import Compilation
 from onnxifi_py.export.quantize import Quantized
 from onnxifi_py.measure.bench import Benchmark
 from onnxifi_py.measure.verdict import Verdict
 from onnxifi_py.model.types import shape_text
 from onnxifi_py.partition.result import Partition
+from onnxifi_py.regions.enclosed import Enclosed
 from onnxifi_py.report.text import where
 from onnxifi_py.runtime.checks.difference import least_tolerance
 from onnxifi_py.wording import count, percent, printable, scaled, table
@@ -95,11 +97,37 @@ def split_report(manifest: Mapping[str, Any], folder: str) -> str:
     lines = table(("File", "Backend", "Nodes", "Opset", "First node"), rows, "<<>><")
     if len(pieces) > len(rows):
         lines.append(f"  and {len(pieces) - len(rows)} more, listed in manifest.json")
-    if not any(piece["offloaded"] for piece in pieces):
+    lines += [
+        printable(f"Some work lies {Enclosed(**each)}") for each in manifest["not_shipped"][:_ROWS]
+    ]
+    if not (any(piece["offloaded"] for piece in pieces) or manifest["not_shipped"]):
         lines.append(_NOTHING)
+    if compiled := [name for piece in pieces for name in piece.get("compiled", ())]:
+        lines.append(f"Compiled: {', '.join(compiled[:_ROWS])}")
     return "\n".join(
         [*lines, "", f"Wrote {count(len(pieces), 'piece')} and manifest.json to {folder}"]
     )
+
+
+def compile_report(result: Compilation) -> str:
+    """What `partition compile` prints."""
+    share = percent(result.flops_precompiled, result.flops)
+    lines = [f"Precompiled {count(result.regions, 'region')}, with {share} of the FLOPs"]
+    lines += [
+        f"  Left on the host: {m['node']} ({m['op']}), {m['reason']}" for m in result.moved[:_ROWS]
+    ]
+    lines += [f"  Some work lies {each}" for each in result.not_shipped[:_ROWS]]
+    lines = [*map(printable, lines)]
+    if result.differences is None:
+        return "\n".join(
+            [*lines, "The file was not run. That takes --inputs, and a model without random ops."]
+        )
+    rows = [
+        (printable(n, 60), str(d).removeprefix("error ")) for n, d in result.differences.items()
+    ]
+    said = "OK: the file gives onnxruntime's answers" if result.ok else "MISMATCH in the file"
+    table_ = table(("Output", "Error"), rows[:_ROWS], "<<")
+    return "\n".join([*lines, *table_, f"{said}, at a tolerance of {result.tolerance:g}"])
 
 
 def _ms(seconds: float) -> str:

@@ -29,6 +29,7 @@ def summary(part: Partition, title: str) -> list[str]:
         f"({percent(totals.nodes_offloaded, totals.nodes)}), "
         f"{percent(totals.flops_offloaded, totals.flops)} of an estimated "
         f"{scaled(totals.flops, 'FLOPs')}",
+        *_not_shipped(part),
         f"  Crossing the cuts: about {scaled(totals.bytes_crossing, 'B')} in each run",
     ]
     if any(region.simulated for region in part.regions):
@@ -36,6 +37,14 @@ def summary(part: Partition, title: str) -> list[str]:
     rewrites = [f"{r.op} ({r.rewrite}, {count(len(r.nodes), 'node')})" for r in part.rewrites]
     if rewrites:
         lines.append(printable(f"  Rewritten: {', '.join(rewrites)}"))
+    return lines
+
+
+def _not_shipped(part: Partition) -> list[str]:
+    lines = []
+    for each in part.not_shipped[:_ROWS]:
+        share = percent(sum(part.flops(part.regions[n]) for n in each.regions), part.totals.flops)
+        lines.append(printable(f"    {share} of the FLOPs lie {each}"))
     return lines
 
 

@@ -40,9 +40,12 @@ _FOLDED = frozenset(
 )
 
 
-def with_shapes(model: Model, shapes: Shapes) -> Model:
-    """The model for these shapes alone. It refuses to run on any other."""
-    if not shapes:
+def with_shapes(model: Model, shapes: Shapes, *, always: bool = False) -> Model:
+    """The model for these shapes alone. It refuses to run on any other.
+
+    With `always`, its shape arithmetic and its branches are folded even if no shape is given.
+    """
+    if not (shapes or always):
         return model
     announce("Fixing shapes")
     wanted = {name: _checked(model, name, shape) for name, shape in shapes.items()}

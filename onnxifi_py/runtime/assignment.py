@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from onnxifi_py.backend.discovery import from_file, handle_of
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError, complain
+from onnxifi_py.model.contexts import context_sources
+from onnxifi_py.model.index import Model
 from onnxifi_py.regions.engines import Engines
 from onnxifi_py.regions.partitioned import PartitionedModel
 from onnxifi_py.regions.region import Region
@@ -25,6 +27,8 @@ def assign(
     A backend is looked for among those given, then the model's own, and then the installed ones.
     `distrust` is as for `handle_of`.
     """
+    if sources := context_sources(part.source):
+        return [_precompiled(part.source, sources, given)]
     found: dict[object, Handle | None] = {}
     assigned = []
     for region in part.regions:
@@ -41,6 +45,21 @@ def assign(
         if backend := found[key]:
             assigned.append((region, backend))
     return assigned
+
+
+def _precompiled(model: Model, sources: set[str], given: Sequence[Handle]) -> tuple[Region, Handle]:
+    """The whole model is one region, since its EPContext nodes may share their code."""
+    for backend in given:
+        if {source.lower() for source in sources} <= {s.lower() for s in backend.context_sources}:
+            copies = frozenset(node.name for node in model.graph.nodes if node.constant)
+            region = Region(backend.name, backend.options, copies=copies)
+            return region.with_members(model, model.graph.live), backend
+    short = min(sources).lower().removesuffix("executionprovider")
+    spec = short if short == "qnn" else f"onnxruntime:provider={short}"
+    raise OnnxifiError(
+        f"The model holds code that was precompiled for {', '.join(sorted(sources))}, which is loaded "
+        f"only for a backend that you name: -b {spec}, or Session(model, backends={spec!r})."
+    )
 
 
 def _installed(region: Region, strict: bool, distrust: float) -> Handle | None:

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from onnxifi_py.backend.handle import Handle
-from onnxifi_py.errors import complain, gist
+from onnxifi_py.errors import OnnxifiError, complain, gist
+from onnxifi_py.model.contexts import context_sources
 from onnxifi_py.model.index import Graph, Node
 from onnxifi_py.progress import announce
 from onnxifi_py.regions.blame import blame, without
@@ -131,6 +132,8 @@ class Builder:
             piece = OffloadedPiece(self._context, self._policy, region, backend, subgraph)
         except Exception as error:
             reason = gist(error)
+            if context_sources(model):  # which no other engine could run
+                raise OnnxifiError(f"{backend.label} cannot load the model: {reason}") from error
         else:
             if earlier:
                 piece.count_as(earlier)

@@ -11,7 +11,8 @@ from typing import Any
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.backend.outputs import mismatch
 from onnxifi_py.backend.tensor import on_host
-from onnxifi_py.errors import DeclinedError, InputError, WorkerError, complain, gist
+from onnxifi_py.errors import DeclinedError, InputError, OnnxifiError, WorkerError, complain, gist
+from onnxifi_py.model.contexts import CONTEXT
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.model.types import dims, shape_text
 from onnxifi_py.regions.region import Region, Signature
@@ -51,7 +52,8 @@ class OffloadedPiece:
         self.specializations: ShapeSpecializations | None = None
         self._context, self._policy, self._strict = context, policy, policy.notices.strict
         self._fallback = standby(context, subgraph)
-        mode = "never" if region.simulated else policy.check  # its backend is the fallback
+        # The fallback is the backend of the one, and cannot run the other.
+        mode = "never" if region.simulated or CONTEXT in subgraph.ops else policy.check
         judge = policy.judge(context, backend)
         self._checker = Checker(
             judge, region, self._fallback, mode, policy.notices, policy.is_warm_up
@@ -111,6 +113,10 @@ class OffloadedPiece:
 
     def _contain(self, run: Forms, inputs: Sequence[Any], error: Exception) -> Sequence[Any]:
         """Answer from the fallback, which raises if the inputs are at fault, and then find out why."""
+        if CONTEXT in self.subgraph.ops:
+            raise OnnxifiError(
+                f"{self.backend.label} cannot run the model: {gist(error)}"
+            ) from error
         if isinstance(error, MismatchError):
             outputs = error.expected
             self.fallback_runs, self.reason = self.fallback_runs + 1, f"a wrong result: {error}"

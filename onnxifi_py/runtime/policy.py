@@ -39,6 +39,6 @@ class Policy:
         """Rounding is no excuse under a tolerance that the user has made tighter than usual."""
         usual = self.tuned_for
         if usual is None:
-            usual = max(self.least_usual, usual_tolerance(backend))
+            usual = max(self.least_usual, usual_tolerance(backend, context.model))
         tolerance = usual if self.tolerance is None else self.tolerance
         return Judge(context, backend, tolerance, allows_rounding=tolerance >= usual)

@@ -46,7 +46,7 @@ def test_profiles_are_read_as_people_save_them(name, text):
         ("npu.toml", 'ops = ["Relu"]\nmax_rank = "4"', "whole number"),
         ("npu.toml", 'ops = ["Relu"]\ntypes = ["flaot32"]', "Did you mean 'float32'"),
         ("npu.toml", 'ops = ["Relu"]\nopset = [13, 9]', r"\[lowest, highest\]"),
-        ("npu.toml", 'ops = ["Relu"]\nformat = 2', "Upgrade"),
+        ("npu.toml", 'ops = ["Relu"]\nformat = 3', "Upgrade"),
         (
             "npu.toml",
             "[op.Conv]\nattributes = { groups = 1 }",

@@ -82,10 +82,24 @@ def test_the_command_writes_reproducing_models_and_a_profile_of_what_works(parti
     assert_same(stock(model).run(None, dict(feed)), list(expected.values()))
     limited = f"{spec},profile=works.toml"
     part = transform(chain("Abs", "Neg"), limited)
-    assert reasons(part) == {"n1": "type float32 is not allowed"}
+    assert reasons(part) == {"n1": "it is ruled out with X of float32"}
     assert part.regions[0].backend == "planted"
     done = partition("backends", "--check", limited)
     assert (done.status, done.out.splitlines()[-1]) == (0, "OK: no false claim")
+
+
+class Picky(Toy):
+    def compile(self, subgraph):
+        run = super().compile(subgraph)
+        return lambda *inputs: run(*inputs) if all(each.size for each in inputs) else 1 / 0
+
+
+def test_a_profile_refuses_only_the_kind_of_case_that_failed():
+    found = check_backend(Picky("Relu", "Add"))
+    assert not found.ok
+    found.save_profile("works.toml")
+    for shape, regions in (("4", 1), ("1, 2, 3, 4", 1), ("1, 2, 1, 2, 3", 1), ("0, 3", 0)):
+        assert len(transform(chain("Relu", shape=shape), "works.toml").regions) == regions
 
 
 def test_patterns_are_checked_and_kept_in_the_profile():

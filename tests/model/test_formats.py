@@ -20,6 +20,12 @@ def test_a_profile():
     assert placed(transform(FIRST / "model.onnx", FIRST / "npu.toml")) == FOR_THE_PROFILE
 
 
+def test_a_profile_in_the_second_format():
+    part = transform(FIRST / "model.onnx", ROOT / "tests/fixtures/format2/npu.toml")
+    assert placed(part) == [["conv", "gate", "swish"], ["flat", "gemm"], ["neg"]]
+    assert split(part, "pieces")["pieces"][1]["inputs"][0]["layout"] == "NHWC"
+
+
 def test_a_partitioned_file():
     session = Session(FIRST / "partitioned.onnx", strict=True)
     assert placed(session) == FOR_THE_PROFILE
@@ -55,7 +61,7 @@ def test_a_split_folder():
 def test_files_from_a_newer_version_are_refused():
     model = onnx.load(FIRST / "partitioned.onnx")
     next(opset for opset in model.opset_import if opset.domain == "onnxifi").version = 2
-    Path("npu.toml").write_text("format = 2\nnew_setting = true")
+    Path("npu.toml").write_text("format = 3\nnew_setting = true")
     Path("manifest.json").write_text('{"format": 2}')
     for use in (
         lambda: Session(model),

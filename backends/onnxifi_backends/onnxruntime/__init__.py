@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import tempfile
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import onnx
@@ -27,6 +29,7 @@ from onnxifi_backends.onnxruntime.saturation import EXACT_PRODUCTS, make_unsigne
 from onnxifi_backends.onnxruntime.stock import CPU, new_options, new_session
 from onnxifi_backends.onnxruntime.versions import make_oldest
 
+_CONTEXT = "com.microsoft::EPContext"
 _TINY = 1 << 14  # elements; a piece whose tensors are all smaller gains nothing from threads
 _changing_options = threading.Lock()
 
@@ -36,7 +39,7 @@ class OnnxRuntime(Backend):
 
     name = "onnxruntime"
     reentrant = True
-    shapes = "open"
+    shapes: Literal["open", "either", "fixed"] = "open"
     saved_options = ("provider", *PLAIN_OPTIONS)
 
     def __init__(
@@ -61,6 +64,11 @@ class OnnxRuntime(Backend):
             )
         self.widens_float16 = self._provider is None
         self.precision = self._provider.precision if self._provider else "f32"
+        if self._provider:
+            self.context_sources = (
+                self._provider.name,
+                self._provider.name.removesuffix("ExecutionProvider"),
+            )
         self._given_options = sess_options
         self._providers = providers.split(",") if isinstance(providers, str) else providers
         single = isinstance(custom_ops, str | os.PathLike)
@@ -86,9 +94,24 @@ class OnnxRuntime(Backend):
     def compile(self, subgraph: Subgraph) -> Compiled:
         """Fails if a provider would leave a node to the processor."""
         session, memory = self._session(subgraph)
-        if self._provider and (left := self._provider.left_to_cpu(session, subgraph)):
+        is_precompiled = _CONTEXT in subgraph.ops  # with the host's nodes in between
+        if (
+            self._provider
+            and not is_precompiled
+            and (left := self._provider.left_to_cpu(session, subgraph))
+        ):
             raise RuntimeError(left if isinstance(left, str) else min(left.values()))
         return Runner(session, memory, subgraph.skeleton.graph)
+
+    def precompile(self, subgraph: Subgraph) -> Mapping[str, bytes]:
+        """Have the provider write EPContext nodes, with their code inside."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "context.onnx")
+            self._session(subgraph, context=path)
+            data = path.read_bytes() if path.exists() else b""
+        if not any(n.op_type == "EPContext" for n in onnx.ModelProto.FromString(data).graph.node):
+            raise RuntimeError(f"{self.options.get('provider', CPU[0])} does not precompile")
+        return {".ctx.onnx": data}
 
     @property
     def options(self) -> dict[str, str]:
@@ -107,8 +130,10 @@ class OnnxRuntime(Backend):
         """A stock session that runs each node as it is written: an oracle, and a source of types."""
         return new_session(model, new_options(1, optimise=False))
 
-    def _session(self, subgraph: Subgraph, *, optimise: bool = True) -> tuple[Any, object]:
-        """A session, and the memory that must outlive it."""
+    def _session(
+        self, subgraph: Subgraph, *, optimise: bool = True, context: Path | None = None
+    ) -> tuple[Any, object]:
+        """A session, and the memory that must outlive it. It writes its compiled form to `context`."""
         if reason := why_onnxruntime_rounds_wrongly(subgraph):
             raise RuntimeError(reason)
         shared = self._given_options is not None  # by all pieces, so they cannot hold weights
@@ -117,9 +142,14 @@ class OnnxRuntime(Backend):
         whole = shared or (self._provider and size < 0.9 * onnx.checker.MAXIMUM_PROTOBUF)
         model = onnx.ModelProto()
         model.CopyFrom(subgraph.model if whole else subgraph.skeleton)
+        if _CONTEXT in subgraph.ops:
+            _declare_contexts(model.graph, subgraph)
         restore_old_infinity_rule(model, subgraph)
         make_oldest(model)
         options: Any = self._given_options if shared else self._options(subgraph, optimise)
+        if context:
+            for key, value in (("enable", 1), ("embed_mode", 1), ("file_path", context)):
+                options.add_session_config_entry(f"ep.context_{key}", str(value))
         exact = _set_by_default(options, EXACT_PRODUCTS, "1") == "1"
         on_cpu = not self._provider and self._providers in (None, [], CPU)
         if on_cpu and subgraph.ops & {"GRU", "LSTM"}:
@@ -211,6 +241,16 @@ def _set_by_default(options: Any, key: str, value: str) -> str:
     except RuntimeError:
         options.add_session_config_entry(key, value)
         return value
+
+
+def _declare_contexts(graph: onnx.GraphProto, subgraph: Subgraph) -> None:
+    """Nothing can be inferred through precompiled code."""
+    ports = (
+        n for node in graph.node if node.op_type == "EPContext" for n in (*node.input, *node.output)
+    )
+    inner = {name for node in graph.node for name in node.output}.difference(subgraph.outputs)
+    for name in sorted(inner.intersection(ports)):
+        graph.value_info.add(name=name, type=subgraph.port_type(name))
 
 
 def _is_fused_wrongly(node: onnx.NodeProto, subgraph: Subgraph) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 import onnx
@@ -19,7 +18,8 @@ PLAIN_OPTIONS = tuple(
     """device_id device_type precision use_tf32 prefer_nhwc cudnn_conv_algo_search trt_fp16_enable
     trt_bf16_enable trt_builder_optimization_level trt_max_workspace_size migraphx_fp16_enable
     migraphx_bf16_enable ModelFormat MLComputeUnits RequireStaticInputShapes backend_type
-    htp_performance_mode enable_htp_fp16_precision""".split()
+    htp_performance_mode enable_htp_fp16_precision soc_model htp_arch vtcm_mb
+    htp_graph_finalization_optimization_mode""".split()
 )
 _DEFAULTS = {
     "CUDAExecutionProvider": {"use_tf32": "0"},  # or float32 products would keep 10 bits
@@ -47,6 +47,7 @@ _SHAPE_ARITHMETIC = frozenset(
     "Add Cast Concat Div Equal Gather Mul Reshape Slice Split Squeeze Sub Unsqueeze Where".split()
 )
 _SIZES = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
+_registered: set[str] = set()
 
 
 class Provider:
@@ -55,9 +56,11 @@ class Provider:
     def __init__(self, written: str, options: Mapping[str, str]) -> None:
         self._options = {key: str(value) for key, value in options.items()}
         if library := self._options.pop("library", None):
-            _register(os.path.abspath(library))
-        built_in = ort.get_available_providers()
-        devices = ort.get_ep_devices() if library or _find(written, built_in) is None else []
+            _register(os.path.abspath(library), written)
+        built_in = (
+            ort.get_available_providers()
+        )  # which lists plugins too, once they are registered
+        devices = [each for each in ort.get_ep_devices() if "library_path" in each.ep_metadata]
         # Azure is no device: it sends the inputs to an address that the model names.
         here = {*built_in, *(device.ep_name for device in devices)} - {f"Azure{_SUFFIX}"}
         if (name := _find(written, here)) is None and library:
@@ -112,6 +115,14 @@ class Provider:
                 f"{self.name} did not start. Check its options, drivers and libraries."
             )
 
+    def takes(self, model: onnx.ModelProto) -> bool:
+        """Whether it computes any of the model's nodes."""
+        options = new_options()
+        shares = new_session(
+            model, options, self.choose(options)
+        ).get_provider_graph_assignment_info()
+        return any(share.ep_name == self.name for share in shares)
+
     def choose(self, options: Any) -> list[tuple[str, dict[str, str]]] | None:
         """Set the session's options, and return its `providers` argument."""
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -148,6 +159,12 @@ def _find(written: str, names: Any) -> str | None:
     return next((str(n) for n in names if n.removesuffix(_SUFFIX).lower() == short), None)
 
 
-@cache
-def _register(library: str) -> None:
-    ort.register_execution_provider_library(os.path.basename(library), library)
+def _register(library: str, written: str) -> None:
+    """Some plugins take the name that they are registered under, and others keep their own."""
+    known = {
+        device.ep_name: device.ep_metadata.get("library_path") for device in ort.get_ep_devices()
+    }
+    name = written if written.endswith(_SUFFIX) else written + _SUFFIX
+    if known.get(_find(written, known) or "") is None and library not in _registered:
+        ort.register_execution_provider_library(name, library)
+        _registered.add(library)

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxifi_backends.profile.parse import read_profile
+from onnxifi_backends.profile.rule import type_name
 from onnxifi_py import Simulator, op_name
 
 
@@ -18,7 +19,7 @@ class Profile(Simulator):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = f"profile:{Path(path).stem}"
         self._rules = read_profile(Path(path))
-        self.opset = self._rules.opset
+        self.opset, self.port_layout = self._rules.opset, self._rules.port_layout
         if not any(
             rule.limits_anything for rule in (self._rules.default, *self._rules.ops.values())
         ):
@@ -38,8 +39,10 @@ class Profile(Simulator):
         return self._rules.ops.get(op_name(node), self._rules.default).why_not(node)
 
     def why_not_at_cut(self, value: ir.Value) -> str | None:
-        """The fallback takes any value."""
-        return None
+        """The fallback takes any value, so only the profile's own limit counts."""
+        if self._rules.port_types is None or value.dtype in self._rules.port_types:
+            return None
+        return f"a tensor of {type_name(value.dtype)}" if value.dtype else "a value of unknown type"
 
 
 class Nnapi(Profile):

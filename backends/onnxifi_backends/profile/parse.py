@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import onnx
 import onnx_ir as ir
@@ -17,7 +17,7 @@ from onnxifi_backends.profile.rule import Operand, Rule, type_name
 from onnxifi_py import OnnxifiError, load_backend, parse_pattern, resolve_op, standard_ops, suggest
 
 MAX_BYTES = 1 << 20
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Rules:
     opset: tuple[int, int] | None = None
     patterns: tuple[str, ...] = ()
     description: str = ""
+    port_types: frozenset[ir.DataType] | None = None
+    port_layout: Literal["NCHW", "NHWC"] = "NCHW"
 
 
 def read_profile(path: Path) -> Rules:
@@ -78,6 +80,7 @@ def _from_toml(table: dict[str, Any]) -> Rules:
     if max(formats, default=1) > FORMAT_VERSION:
         raise OnnxifiError(f"its format is newer than {FORMAT_VERSION}. Upgrade onnxifi-py")
     settings = [*_LIMITS, "ops", "op", "opset", "patterns", "format", "description"]
+    settings += "port_types", "port_layout"
     table = _known(table, settings, "setting")
     table.pop("format", None)
     description = str(table.pop("description", ""))
@@ -85,6 +88,8 @@ def _from_toml(table: dict[str, Any]) -> Rules:
     for text in patterns:
         parse_pattern(text)
     opset = _opset(table.pop("opset"), "opset") if "opset" in table else None
+    ports = _types(table.pop("port_types"), "port_types") if "port_types" in table else None
+    (layout,) = _known({str(table.pop("port_layout", "NCHW")): None}, ("NCHW", "NHWC"), "layout")
     listed, tables = table.pop("ops", []), table.pop("op", {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise OnnxifiError("write the limits of one op in a table, such as [op.Conv]")
@@ -98,7 +103,9 @@ def _from_toml(table: dict[str, Any]) -> Rules:
             ops[op] = _checked(op, _rule(ops.get(op, default), _known(limits, _LIMITS, "limit")))
         except OnnxifiError as error:
             raise OnnxifiError(f"[op.{written}]: {error}") from None
-    return Rules(default, ops, opset, patterns, description)
+    return Rules(
+        default, ops, opset, patterns, description, ports, "NHWC" if layout == "NHWC" else "NCHW"
+    )
 
 
 def _known(table: Mapping[str, Any], keys: Collection[str], kind: str) -> dict[str, Any]:
@@ -136,6 +143,7 @@ def _checked(op: str, rule: Rule) -> Rule:
         attributes=_known(rule.attributes, known, "attribute"),
         input=_known(rule.input, inputs, "input"),
         either=tuple(_checked(op, choice) for choice in rule.either),
+        but_not=tuple(_checked(op, case) for case in rule.but_not),
     )
 
 
@@ -220,6 +228,8 @@ _LIMITS: dict[str, Callable[[Any, str], Any]] = {
     "types": _types,
     "max_rank": _whole,
     "max_dim": _whole,
+    "min_dim": _whole,
+    "but_not": _either,
     "attributes": _attributes,
     "constant": _operands,
     "input": _inputs,

@@ -47,10 +47,12 @@ class Rule:
     types: frozenset[ir.DataType] | None = None
     max_rank: int | None = None
     max_dim: int | None = None
+    min_dim: int | None = None
     attributes: Mapping[str, Any] = field(default_factory=dict)
     constant: Sequence[int | str] = ()
     input: Mapping[str, Operand] = field(default_factory=dict)
     either: Sequence[Rule] = ()  # of which one must hold
+    but_not: Sequence[Rule] = ()  # of which none may
 
     @property
     def limits_anything(self) -> bool:
@@ -83,10 +85,24 @@ class Rule:
         for value in node.outputs:
             if value.name:
                 yield from self._operand_objections(node, value)
+        for case in (case for case in self.but_not if not case.why_not(node)):
+            yield f"it is ruled out with {case._in_words()}"
         reasons = [choice.why_not(node) for choice in self.either]
         if reasons and all(reasons):
             is_open = any(reason and reason.code == "open-shape" for reason in reasons)
             yield Refusal(", and ".join(map(str, reasons)), "open-shape" if is_open else "limit")
+
+    def _in_words(self) -> str:
+        said = [f"{name}={value}" for name, value in self.attributes.items()]
+        said += [
+            f"{name} of rank {list(each.ranks)}" for name, each in self.input.items() if each.ranks
+        ]
+        said += [
+            f"{name} of {', '.join(sorted(map(type_name, e.types)))}"
+            for name, e in self.input.items()
+            if e.types
+        ]
+        return ", ".join(said) or "these operands"
 
     def _operand_objections(self, node: ir.Node, value: ir.Value) -> Iterator[str]:
         """Under `quantized` the device sees no floats, so the limits hold for their codes."""
@@ -124,6 +140,8 @@ class Rule:
             isinstance(dim, int) and dim > self.max_dim for dim in shape or ()
         ):
             yield f"a dimension is over {self.max_dim}"
+        if self.min_dim and any(isinstance(dim, int) and dim < self.min_dim for dim in shape or ()):
+            yield f"a dimension is under {self.min_dim}"
 
 
 def type_name(dtype: ir.DataType) -> str:

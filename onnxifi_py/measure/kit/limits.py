@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
 from onnxifi_py.measure.kit.cases import Case
@@ -21,6 +22,7 @@ def profile_text(
     patterns = {c.op for c in right if "(" in c.op} - {case.op for case in faulty}
     kept = set(patterns)
     lines = [
+        "format = 2",
         f"description = {json.dumps(f'What {backend} computed rightly when it was checked')}",
         f"patterns = {json.dumps(sorted(patterns))}",
     ]
@@ -29,45 +31,67 @@ def profile_text(
         if limits is not None:
             kept.add(op)
             lines += ["", f"[op.{json.dumps(op)}]"]
-            lines += [f"{key} = {json.dumps(value)}" for key, value in limits.items()]
+            lines += [f"{key} = {_toml(value)}" for key, value in limits.items()]
     return "\n".join(lines) + "\n", kept
 
 
 def _limits(right: Sequence[Case], faulty: Sequence[Case]) -> dict[str, Any] | None:
-    """For each fault the first limit that shuts it out. None if that takes the whole op."""
-    types = {name for case in right for name in _types(case)}
-    settings = [_settings(case) for case in right]
+    """For each fault, the narrowest limit that shuts its kind out. None if that takes the whole op."""
     limits: dict[str, Any] = {}
+    cases: list[dict[str, Any]] = []
+    spoilt: set[str] = set()  # the types that no limit could save
     for case in faulty:
-        novel = [k for k, v in _settings(case).items() if all(v != s.get(k) for s in settings)]
-        ranks = sorted({_rank(other) for other in right})
-        if not types.issuperset(_types(case)):
-            continue
-        if novel:
-            allowed = (s[novel[0]] for s in settings if novel[0] in s)
-            limits[f"attributes.{novel[0]}"] = [*{repr(value): value for value in allowed}.values()]
-        elif not all(is_static(value.type) for value in case.model.graph.input):
+        alike = [other for other in right if other.dtype == case.dtype]
+        first = _first_input(case)
+        if alike and any(isinstance(v, np.ndarray) and not v.size for v in case.feeds[0].values()):
+            limits["min_dim"] = 1
+        elif alike and (novel := _novel_settings(case, alike)):
+            cases.append({f"attributes.{name}": [value] for name, value in novel.items()})
+        elif alike and not all(is_static(value.type) for value in case.model.graph.input):
             limits["static_shapes"] = True
-        elif _rank(case) not in ranks and ranks[0] >= 0 and len(case.model.graph.node) == 1:
-            first = onnx.defs.get_schema(case.model.graph.node[0].op_type).inputs[0].name
-            limits[f"input.{first}.rank"] = ranks
-        elif case.dtype in types:
-            types.discard(case.dtype)
+        elif alike and first and _rank(case) not in {-1, *map(_rank, alike)}:
+            cases.append({f"input.{first}.rank": _rank(case)})
+        elif (
+            first
+            and (dtype := numpy_type(case.model.graph.input[0].type))
+            and dtype.name == case.dtype
+        ):
+            cases.append({f"input.{first}.types": [case.dtype]})
+            spoilt.add(case.dtype)
         else:
             return None
-    still_right = any(types.issuperset(_types(case)) for case in right)
-    return {"types": sorted(types), **limits} if still_right else None
+    if cases:
+        limits["but_not"] = [*{repr(each): each for each in cases}.values()]
+    return limits if any(case.dtype not in spoilt for case in right) else None
+
+
+def _novel_settings(case: Case, right: Sequence[Case]) -> dict[str, Any]:
+    """Its attributes that no right case has: the modes and switches, or else the lists."""
+    known = [_settings(other) for other in right]
+    novel = {k: v for k, v in _settings(case).items() if all(v != each.get(k) for each in known)}
+    return {k: v for k, v in novel.items() if not isinstance(v, list)} or novel
+
+
+def _first_input(case: Case) -> str | None:
+    """The op's own name for the case's first input."""
+    graph = case.model.graph
+    node = graph.node[0]
+    if not (graph.input and graph.input[0].name in node.input):
+        return None
+    version = next(o.version for o in case.model.opset_import if o.domain == node.domain)
+    formals = onnx.defs.get_schema(node.op_type, version, node.domain).inputs
+    return str(formals[min([*node.input].index(graph.input[0].name), len(formals) - 1)].name)
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
+    return f"[{', '.join(map(_toml, value))}]" if isinstance(value, list) else json.dumps(value)
 
 
 def _rank(case: Case) -> int:
     shape = dims(case.model.graph.input[0].type) if case.model.graph.input else None
     return -1 if shape is None else len(shape)
-
-
-def _types(case: Case) -> set[str]:
-    ports = (*case.model.graph.input, *case.model.graph.output)
-    dtypes = (numpy_type(value.type) for value in ports)
-    return {dtype.name.replace("object", "string") for dtype in dtypes if dtype}
 
 
 def _settings(case: Case) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import onnx
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.model.index import Model
+from onnxifi_py.model.ops import QUANTIZE
 
 FULL_PRECISION = 1e-4  # what two float32 engines may differ by
 _TEN_BITS = ("f16", "fp16", "float16", "half", "tf32")  # any other reduced precision has seven
@@ -27,11 +28,12 @@ def checked_tolerance(tolerance: float | None, model: Model | None = None) -> fl
     return tolerance
 
 
-def usual_tolerance(backend: Handle) -> float:
-    """What suits its declared precision."""
+def usual_tolerance(backend: Handle, model: Model) -> float:
+    """What suits its declared precision. An NPU's integer kernels round operands to 8 bits."""
     if not backend.is_reduced_precision:
         return FULL_PRECISION
-    return 1e-2 if backend.precision in _TEN_BITS else 5e-2
+    has_codes = any(node.op in QUANTIZE for node in model.nodes.values())
+    return 1e-2 if backend.precision in _TEN_BITS and not has_codes else 5e-2
 
 
 def rounding_size(backend: Handle) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from onnxifi_py.model.types import has_rank, loosened, type_of
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,8 +17,9 @@ from onnxifi_py.backend.tensor import on_host
 from onnxifi_py.errors import DeclinedError, OnnxifiError, WorkerError, gist
 from onnxifi_py.model.dataflow import reach
 from onnxifi_py.model.index import Node
-from onnxifi_py.model.ops import is_random
+from onnxifi_py.model.ops import QUANTIZE, is_random
 from onnxifi_py.model.subgraph import Subgraph
+from onnxifi_py.model.types import has_rank, loosened, type_of
 from onnxifi_py.regions.bisection import culprits
 from onnxifi_py.regions.blame import Atom, atoms_of, nodes_of
 from onnxifi_py.regions.engines import subgraph_of
@@ -69,8 +69,21 @@ class Judge:
     def _difference(self, name: str, result: Any, reference: Any) -> Difference:
         if name not in self.context.model.graph.outputs:
             result = _forgiven(result, reference)
+        if not self.measure and (zero := self._zero_point(name, result, reference)) is not None:
+            result, reference = result - zero, reference - zero
         found = difference(result, reference, None, self.measure)
         return replace(found, problem=f"{name!r} {found.problem}") if found.problem else found
+
+    def _zero_point(self, name: str, *arrays: Any) -> np.float64 | None:
+        """That of 16-bit codes, which are so fine that they are measured as floats are."""
+        model, types = self.context.model, {str(getattr(array, "dtype", "")) for array in arrays}
+        giver = model.producer.get(name)
+        if types not in ({"int16"}, {"uint16"}) or not giver or giver.op not in QUANTIZE:
+            return None
+        stored = [
+            n for n in giver.proto.input[2:] if n in model.initializers or model.small_constant(n)
+        ]
+        return np.float64(model.stored(stored[0]).mean() if stored else 0)
 
     def compare(
         self,

@@ -1,0 +1,42 @@
+"""partition compile MODEL"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from onnxifi_py.cli import options
+from onnxifi_py.cli.cut_options import CutOptions, with_cut_options
+from onnxifi_py.cli.files import model_path, read_samples
+
+
+@with_cut_options
+def compile_(
+    model: options.Model,
+    cut_options: CutOptions,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Default: <stem>.compiled.onnx, here.")
+    ] = None,
+    inputs: options.Samples = None,
+    tolerance: options.Tolerance = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write one file with precompiled regions, for onnxruntime with the vendor's provider."""
+    from onnxifi_py.export.compile import compile_model
+    from onnxifi_py.model.write import check_target
+    from onnxifi_py.report.commands import compile_report
+    from onnxifi_py.report.text import partition_report
+
+    path, samples = model_path(model), read_samples(inputs)
+    output = output or Path(f"{path.stem}.compiled.onnx")
+    check_target(output, [path, *(inputs or ())])
+    part = cut_options.partitioned(path)
+    if not (as_json or isinstance(part, Path)):
+        print(f"{partition_report(part, path.name)}\n")
+    result = compile_model(part, output, samples, tolerance=tolerance)
+    if as_json:
+        options.print_json(result.to_dict() | {"output": str(output)})
+    else:
+        print(f"{compile_report(result)}\nWrote {output}")
+    if not result.ok:
+        raise Exit(1)

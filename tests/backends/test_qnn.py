@@ -1,0 +1,143 @@
+"""Qualcomm's compiler and emulator, against stock onnxruntime in a process without us."""
+
+import json
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import bench_npu
+from helpers import (
+    calling,
+    chain,
+    counts,
+    normal,
+    parse,
+    placed,
+    python,
+    reasons,
+    relative_error,
+    stock,
+)
+from onnxifi_py import (
+    OnnxifiError,
+    OnnxifiWarning,
+    Session,
+    check_backend,
+    compile_model,
+    load_backend,
+    split,
+    transform,
+)
+
+pytestmark = pytest.mark.heavy
+FEED = {"x": normal(1, 8)}
+CUT = chain("Relu", "Sinh", "Tanh", "Sinh", "Neg", shape="1, 8")
+
+
+def is_right(outputs, model=CUT):
+    return relative_error(outputs[0], stock(model).run(None, FEED)[0]) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("title", "tolerance"),
+    [("ResNet-50", 1e-2), ("ResNet-50 int8", 5e-2), ("MiniLM 16-bit", 5e-2), ("Silero", 1e-2)],
+)
+@pytest.mark.checked
+def test_a_real_model_ships(title, tolerance):
+    case, model, compiled = bench_npu.CASES[title], Path("model.onnx"), Path("compiled.onnx")
+    case.write(model)
+    with warnings.catch_warnings(action="ignore", category=OnnxifiWarning):  # of nodes that move
+        result = compile_model(
+            transform(model, case.spec, values=case.values), compiled, case.feed(0)
+        )
+    assert result.ok
+    assert result.flops_precompiled > 0.95 * result.flops
+    ran = bench_npu.on_stock(compiled, case.chip, case.feed(2))
+    assert ran["graphs"] >= result.regions
+    assert bench_npu.error_of(ran["outputs"], model, case.feed(2)) < tolerance
+
+
+def test_a_compiled_file_keeps_our_cut(partition):
+    onnx.save(CUT, "model.onnx")
+    np.savez("in.npz", **FEED)
+    done = partition(
+        "compile", "model.onnx", "-b", "qnn", "--deny", "Tanh", "--inputs", "in.npz", "--json"
+    )
+    assert (done.status, json.loads(done.out)["regions"]) == (0, 2)
+    ops = [node.op_type for node in onnx.load("model.compiled.onnx").graph.node]
+    assert ops == ["EPContext", "Sinh", "Tanh", "Sinh", "EPContext"]
+    assert is_right(
+        bench_npu.on_stock(Path("model.compiled.onnx"), bench_npu.RECENT, FEED)["outputs"]
+    )
+    session = Session("model.compiled.onnx", backends="qnn", check="first")
+    assert is_right(session.run(None, FEED))
+    assert counts(session) == [(1, 0)]
+    assert partition("run", "model.compiled.onnx", "-b", "qnn").status == 0
+    assert "-b qnn" in partition("run", "model.compiled.onnx").err
+
+
+def write_as_qualcomm_does(embedded):
+    import onnxruntime
+    import onnxruntime_qnn as qnn
+
+    onnxruntime.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
+    options = onnxruntime.SessionOptions()
+    for key, value in (("enable", 1), ("embed_mode", embedded), ("file_path", "theirs.onnx")):
+        options.add_session_config_entry(f"ep.context_{key}", str(value))
+    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == qnn.EP_NAME]
+    options.add_provider_for_devices(
+        devices, bench_npu.RECENT | {"backend_path": qnn.get_qnn_htp_path()}
+    )
+    onnxruntime.InferenceSession(CUT.SerializeToString(), options)
+    assert placed(transform(CUT, "qnn")) == [["n0"], ["n2"], ["n4"]]  # though it is registered
+
+
+@pytest.mark.parametrize("embedded", [0, 1])
+def test_session_runs_qualcomms_own_files(embedded):
+    done = python(calling(write_as_qualcomm_does, embedded))
+    assert done.status == 0, done.err
+    assert bool([*Path().glob("*.bin")]) != embedded
+    assert is_right(Session("theirs.onnx", backends="qnn").run(None, FEED))
+
+
+def test_files_record_the_chip():
+    part = transform(CUT, "qnn:soc_model=sm8550")
+    session = Session(part.model, strict=True)
+    assert is_right(session.run(None, FEED))
+    assert counts(session) == [(1, 0)] * 3
+    first = split(part.model, "pieces", compile=True)["pieces"][0]
+    assert (first["options"], first["compiled"]) == ({"soc_model": "43"}, ["piece_0.ctx.onnx"])
+
+
+def test_reasons_group_in_the_vendors_words(capfd):
+    said = 'QNN says "Operators of type `Sinh` are not supported by QNN EP."'
+    assert reasons(transform(CUT, "qnn")) == {"n1": said, "n3": said}
+    assert capfd.readouterr() == ("", "")
+
+
+def test_open_shapes_get_the_hint():
+    part = transform(chain("Relu", shape="N, 8"), "qnn")
+    assert (part.regions, part.shape_hint.shapes) == ([], {"x": (1, 8)})
+
+
+def test_an_integer_only_chip_has_codes_at_its_ports():
+    model = parse("""g (float[1, 8] x) => (float[1, 8] y) <float s = {0.02}, uint8 z = {128}> {
+        [q] a = QuantizeLinear(x, s, z) b = DequantizeLinear(a, s, z) c = Tanh(b)
+        d = QuantizeLinear(c, s, z) [dq] y = DequantizeLinear(d, s, z) }""")
+    session = Session(part := transform(model, "qnn:soc_model=35,htp_arch=68"))
+    assert [*reasons(part)] == ["q", "dq"]
+    assert np.abs(session.run(None, FEED)[0] - np.tanh(FEED["x"])).max() < 0.04
+    assert counts(session) == [(1, 0)]
+
+
+@pytest.mark.parametrize(("chip", "said"), [("SM865", "SM8650"), ("999", "does not start")])
+def test_an_unknown_chip_is_an_error(chip, said):
+    with pytest.raises(OnnxifiError, match=said):
+        load_backend(f"qnn:soc_model={chip}")
+
+
+def test_the_kit_passes_on_what_the_emulator_gets_wrong():
+    assert check_backend("qnn", ops=["Add", "Mod", "Relu"], fuzz=20).ok
