@@ -16,7 +16,9 @@ SPEC = f"rknn:python={PYTHON},target=rk3588"
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PYTHON, reason="RKNN_PYTHON is not set")]
 
 
-@pytest.mark.parametrize("name", ["resnet50", "minilm", "ppocr"])  # the first is at opset 20
+@pytest.mark.parametrize(
+    "name", ["resnet50", "vit", "minilm", "ppocr"]
+)  # the first two are at opset 20
 def test_a_real_model_becomes_rknn_files(name):
     feed = corpus.sample(name)
     part = transform(
@@ -25,7 +27,7 @@ def test_a_real_model_becomes_rknn_files(name):
     session = Session(part, strict=True)
     error = bench_npu.error_of(session.run(None, feed), corpus.path(name), feed)
     print(f"{name}: {len(part.regions)} regions, {part.totals.share:.2%}, error {error:.1e}")
-    assert error < (5e-2 if name == "ppocr" else 1e-2)  # which amplifies rounding
+    assert error < 1e-2
     assert part.totals.share > 0.95
     assert set(counts(session)) == {(1, 0)}
     split(part, "pieces", compile=True)
@@ -36,7 +38,7 @@ def test_a_real_model_becomes_rknn_files(name):
 
 def test_placement_layouts_and_scalars():
     text = """g (float[1, 3, 3, 8] x, float s) => (float[1, 3, 3, 8] y, float mean) {
-        a = Gelu(x) m = Mul(a, s) [sin] k = Sin(m) y = Tanh(k) mean = ReduceMean<keepdims = 0>(y) }"""
+        r = Relu(x) a = Gelu(r) m = Mul(a, s) [sin] k = Sin(m) y = Tanh(k) mean = ReduceMean<keepdims = 0>(y) }"""
     model, feed = parse(text, 20), {"x": normal(1, 3, 3, 8), "s": np.array(0.5, np.float32)}
     session = Session(part := transform(model, SPEC), strict=True)
     assert reasons(part) == {"sin": "RKNN leaves it to the CPU"}
