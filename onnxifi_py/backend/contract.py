@@ -53,6 +53,10 @@ class Backend(ABC):
     precision: str = "f32"
     """What it computes float32 models in, such as "f16", "bf16" or "tf32". Checks allow for that."""
 
+    saturates: bool = False
+    """Whether its floats have float16's range, and no NaN or infinity. The fuzzer then does not
+    judge a run with ordinary inputs in which a value inside the region is beyond that."""
+
     @abstractmethod
     def supported_ops(self) -> Collection[str]:
         """Op names, such as "Relu" or "com.microsoft::Gelu"."""

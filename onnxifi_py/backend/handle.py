@@ -65,7 +65,7 @@ class Handle:
         self.precision = str(plugin.precision or "f32").lower()
         self.shapes, self.memory = plugin.shapes, plugin.memory
         self.reentrant, self.widens_float16 = plugin.reentrant, plugin.widens_float16
-        self.takes_idle_regions = plugin.takes_idle_regions
+        self.takes_idle_regions, self.saturates = plugin.takes_idle_regions, plugin.saturates
         self.context_sources = frozenset(plugin.context_sources)
         if "NHWC" in (plugin.port_layout, profile and profile.options.get(LAYOUT)):
             self.options[LAYOUT] = "NHWC"

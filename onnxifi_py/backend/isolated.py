@@ -24,7 +24,7 @@ from onnxifi_py.rewrite.rule import Rewrite
 from onnxifi_py.worker.wire import Arena
 from onnxifi_py.worker.worker import Remote, Worker
 
-_FACTS = """answers context_sources name opset options precision settings shapes takes_idle_regions
+_FACTS = """answers context_sources name opset options precision saturates settings shapes takes_idle_regions
     wants_worker widens_float16""".split()
 _MOST_DEATHS = 3  # over one batch of questions, after which the rest count as refused
 _WORTH_SHARING = 1 << 16  # bytes

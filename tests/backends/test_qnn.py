@@ -10,6 +10,7 @@ import pytest
 
 import bench_npu
 from helpers import (
+    assert_same,
     calling,
     chain,
     counts,
@@ -137,6 +138,26 @@ def test_an_integer_only_chip_has_codes_at_its_ports():
 def test_an_unknown_chip_is_an_error(chip, said):
     with pytest.raises(OnnxifiError, match=said):
         load_backend(f"qnn:soc_model={chip}")
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -1e6, 20])  # the last overflows in the Exp
+def test_a_run_beyond_float16_goes_to_the_fallback(odd):
+    model, special = chain("Abs", "Exp", shape="1, 8"), {"x": np.full((1, 8), odd, np.float32)}
+    session = Session(transform(model, "qnn"))
+    assert is_right(session.run(None, FEED), model)
+    assert_same(session.run(None, special), stock(model).run(None, special))
+    assert counts(session) == [(1, 1)]
+
+
+@pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min])
+def test_a_mask_is_ordinary_data(low):
+    model = parse(
+        "g (float[1, 8] x, float[1, 8] m) => (float[1, 8] y) { s = Add(x, m) y = Softmax(s) }"
+    )
+    feed = FEED | {"m": np.array([[0, 0, low, 0, 0, low, low, low]], np.float32)}
+    session = Session(transform(model, "qnn"))
+    assert relative_error(session.run(None, feed)[0], stock(model).run(None, feed)[0]) < 1e-2
+    assert counts(session) == [(1, 0)]
 
 
 def test_the_kit_passes_on_what_the_emulator_gets_wrong():

@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from onnxifi_backends.onnxruntime import OnnxRuntime
 from onnxifi_backends.qnn import faults, log
-from onnxifi_py import OnnxifiError, Refusal, Subgraph, standard_ops, suggest
+from onnxifi_backends.qnn.special import Guarded
+from onnxifi_py import Compiled, OnnxifiError, Refusal, Subgraph, standard_ops, suggest
 
 try:
     import onnxruntime_qnn
@@ -45,6 +46,7 @@ class Qnn(OnnxRuntime):
     name = "qnn"
     shapes = "fixed"
     takes_idle_regions = False
+    saturates = True
     saved_options = tuple(option for option in OnnxRuntime.saved_options if option != "provider")
 
     def __init__(self, soc_model: str | int | None = None, **provider_options: Any) -> None:
@@ -101,6 +103,11 @@ class Qnn(OnnxRuntime):
             return answer
         said = log.vendor_reasons(lines)
         return {name: said.get(name, reason) for name, reason in answer.items()}
+
+    def compile(self, subgraph: Subgraph) -> Compiled:
+        """A precompiled file has no fallback that could take a run."""
+        run = super().compile(subgraph)
+        return run if "com.microsoft::EPContext" in subgraph.ops else Guarded(run, subgraph)
 
     def describe(self) -> Mapping[str, str]:
         number = self.options["soc_model"]

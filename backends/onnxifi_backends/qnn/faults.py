@@ -2,35 +2,150 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 import onnx_ir as ir
 
 from onnxifi_py import Refusal, attribute
 
+Values = Sequence[ir.Value]
+
 
 def why_wrong(node: ir.Node) -> Refusal | None:
     """For a node whose shapes are all fixed."""
-    reason = _reason(node)
-    return Refusal(reason, "limit") if reason else None
-
-
-def _reason(node: ir.Node) -> str | None:
     operands = [value for value in node.inputs if value and value.name]
     results = [value for value in node.outputs if value.name]
-    data = operands[:1] if node.op_type == "Resize" else operands
-    if any(0 in (value.shape or ()) for value in (*data, *results)):
-        return "QNN dies on an empty tensor"
-    first = operands[0] if operands else results[0]
-    match node.op_type:
-        case "Resize" if attribute(node, "mode") == "nearest":
-            sizes = zip(_sizes(first), _sizes(results[0]), strict=True)
-            if any(after < before for before, after in sizes):
-                return "QNN picks the wrong pixels when it shrinks by the nearest one"
-        case "Mod" if first.dtype == ir.DataType.UINT8:
-            return "QNN gets uint8 remainders wrong"
-        case "Add" | "Sub" | "Mul" if first.dtype == ir.DataType.INT64:
-            return "QNN computes int64 in 32 bits"
+    for find in (_of_values, _of_quantization, _of_windows, _of_other_ops):
+        for reason in find(node, operands or results, results):
+            return Refusal(f"QNN {reason}", "limit")
     return None
+
+
+def _of_values(node: ir.Node, operands: Values, results: Values) -> Iterator[str]:
+    data = operands[:1] if node.op_type == "Resize" else operands
+    if any(0 in _sizes(value) for value in (*data, *results)):
+        yield "dies on an empty tensor"
+    if not _sizes(results[0]) and any(value.const_value is None for value in operands):
+        yield "confuses a scalar with a vector of one"
+    integers = [value for value in operands if value.dtype == ir.DataType.INT64]
+    stored = [array for array in map(_stored, integers) if array is not None]
+    is_large = node.op_type != "Slice" and any((a != a.astype(np.int32)).any() for a in stored)
+    if is_large or (integers and node.op_type in ("Add", "Sub", "Mul")):
+        yield "computes int64 in 32 bits"
+    if node.op_type == "Cast" and _is_float(operands[0]) and not _is_float(results[0]):
+        yield "drops the rounding of a cast to integers"
+
+
+def _of_quantization(node: ir.Node, operands: Values, results: Values) -> Iterator[str]:
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear") and operands[0].const_value is None:
+        points = _stored(operands[2]) if operands[2:] else None
+        if _has_several_scales(node):
+            yield "takes only one scale for an activation"
+        if operands[1].dtype == ir.DataType.FLOAT16:
+            yield "gets codes with a float16 scale wrong"
+        if points is not None and points.dtype == np.int16 and points.any():
+            yield "gets int16 wrong unless its zero point is 0"
+        if node.op_type == "QuantizeLinear" and _stands_between_floats(node):
+            yield "drops a rounding that has float ops on both sides"
+    weights = operands[-1].producer() if node.op_type == "MatMul" else None
+    if weights and weights.op_type == "DequantizeLinear":
+        is_by_column = attribute(weights, "axis") in (-1, len(_sizes(operands[-1])) - 1)
+        if _has_several_scales(weights) and not is_by_column:
+            yield "takes a product's scales to be those of its columns"
+    if node.op_type == "QLinearMatMul" and operands[0].dtype == ir.DataType.INT8:
+        yield "gets this product of int8 wrong"
+
+
+def _of_windows(node: ir.Node, operands: Values, results: Values) -> Iterator[str]:
+    before, after = _sizes(operands[0]), _sizes(results[0])
+    match node.op_type:
+        case "AveragePool" | "LpPool":
+            kernel, is_padded = (
+                tuple(attribute(node, "kernel_shape")),
+                any(attribute(node, "pads") or ()),
+            )
+            if str(attribute(node, "auto_pad")).startswith("SAME"):
+                yield "dies on this pool with automatic padding"
+            if attribute(node, "ceil_mode") or (
+                is_padded and (node.op_type == "LpPool" or not kernel[1:])
+            ):
+                yield "counts the windows at the edge wrongly"
+            if (is_padded and kernel == before[2:]) or np.greater(kernel, before[2:]).any():
+                yield "gets a padded window wrong that is as large as the input"
+        case "Resize" if attribute(node, "mode") == "nearest":
+            if np.remainder(after, before).any():
+                yield "picks the wrong nearest pixels, unless it enlarges by a whole factor"
+        case "Resize" if len(before) > 4:
+            yield "interpolates volumes wrongly"
+        case "Resize":
+            scales = _stored(operands[-1]) if _is_float(operands[-1]) else None
+            if (
+                scales is not None
+                and scales.size == len(before)
+                and (scales * before != after).any()
+            ):
+                yield "ignores a scale that gives no whole size"
+        case "GridSample" if attribute(node, "mode") == "nearest":
+            yield "picks the wrong nearest pixels"
+        case "Pad" if len(before) == 1:
+            yield "pads a vector with the wrong value"
+
+
+def _of_other_ops(node: ir.Node, operands: Values, results: Values) -> Iterator[str]:
+    first = operands[0]
+    match node.op_type:
+        case "SpaceToDepth" if attribute(node, "mode") == "CRD":
+            yield "ignores the mode"
+        case "Mod" if _is_float(first) or first.dtype in (ir.DataType.INT8, ir.DataType.UINT8):
+            yield "gets remainders of floats and bytes wrong"
+        case "TopK" if results[-1].uses() or results[-1].is_graph_output():
+            yield "orders equal values wrongly"
+        case "LogSoftmax" if attribute(node, "axis") not in (-1, len(_sizes(first)) - 1):
+            yield "gets it wrong on any axis but the last"
+        case "Mish" | "Softplus" | "ReduceLogSumExp":
+            yield "lets the exponentials inside it overflow"
+        case "Pow" if (exponent := _stored(operands[1])) is None or not exponent.all():
+            yield "takes zero to the power of zero for zero"
+        case "Gather" if len(_sizes(results[0])) > 4:
+            yield "fails when it runs a Gather with five axes"
+        case "OneHot" | "ScatterElements":
+            indices = _stored(operands[node.op_type != "OneHot"])
+            if indices is None or (indices < 0).any():
+                yield "gets negative indices wrong"
 
 
 def _sizes(value: ir.Value) -> tuple[int, ...]:
     return value.shape.numpy() if value.shape else ()
+
+
+def _stored(value: ir.Value) -> np.ndarray | None:
+    return None if value.const_value is None else value.const_value.numpy()
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()
+
+
+def _has_several_scales(node: ir.Node) -> bool:
+    return any(size > 1 for scale in node.inputs[1:2] if scale for size in _sizes(scale))
+
+
+def _readers(node: ir.Node) -> list[ir.Node]:
+    return [use.node for value in node.outputs for use in value.uses()]
+
+
+def _is_quantized(node: ir.Node) -> bool:
+    givers = [value.producer() for value in node.inputs if value and _is_float(value)]
+    given = all(giver and giver.op_type == "DequantizeLinear" for giver in givers)
+    return given and {each.op_type for each in _readers(node)} == {"QuantizeLinear"}
+
+
+def _stands_between_floats(quantize: ir.Node) -> bool:
+    """Whether no quantised op gave its input, and it is dequantised again for one that is not either."""
+    source = quantize.inputs[0].producer() if quantize.inputs[0] else None
+    ends = [node for node in _readers(quantize) if node.op_type == "DequantizeLinear"]
+    return not (source and _is_quantized(source)) and any(
+        end.outputs[0].is_graph_output() or not all(map(_is_quantized, _readers(end)))
+        for end in ends
+    )

@@ -42,7 +42,8 @@ class Oracle:
         )
         session = unoptimised(fuzzed.model)
         self._requests = fuzzed.requests
-        self.refuses_all_bad = True
+        self.refuses_all_bad, self.allows_saturation = True, False
+        self.is_whole = True  # so that the backend sees the inputs, and can decline special ones
         self.expected: list[Arrays | None] = []  # None for a bad request
         for feed in fuzzed.requests:
             try:
@@ -59,6 +60,8 @@ class Oracle:
             "it answered a bad request" if expected is None else self._differs(results, expected)
         )
         if problem is None or self.is_undefined(turn):
+            return None
+        if self.allows_saturation and self._overflows_inside(turn):
             return None
         oracles = [each for each in (expected, self._reference(feed)) if each is not None]
         if any(self._differs(results, each) is None for each in oracles):
@@ -82,6 +85,22 @@ class Oracle:
             if len(shapes) > 1:
                 return True
         return False
+
+    def _overflows_inside(self, turn: int) -> bool:
+        """Whether ordinary inputs lead to a NaN, or to a value beyond float16's range."""
+
+        def is_ordinary(array: np.ndarray) -> bool:
+            size = float(np.abs(array).max(initial=0)) if array.dtype.kind == "f" else 0
+            return size == 0 or 2**-20 <= size <= 65504
+
+        feed = self._requests[turn]
+        if self.expected[turn] is None or (
+            self.is_whole and not all(map(is_ordinary, feed.values()))
+        ):
+            return False
+        values = self._values(feed, None)
+        roots = (node.output[0] for node in self._model.graph.node if node.op_type == "ReduceL2")
+        return not all(map(is_ordinary, (*values.values(), *(values[n] ** 2 for n in roots))))
 
     def _reference(self, feed: Feed) -> Arrays | None:
         with contextlib.suppress(Exception):

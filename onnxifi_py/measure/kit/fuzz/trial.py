@@ -75,6 +75,7 @@ def attempt(backend: Handle, recipe: Recipe, tolerance: float) -> Finding:
         except Exception as error:
             return Finding(NO_COMPILE, gist(error))
         oracle.refuses_all_bad = not part.rewrites  # an equal form may take more shapes
+        oracle.allows_saturation, oracle.is_whole = backend.saturates, not part.refusals
         if not part.regions:
             return Finding(DECLINED, "")
         if found := _first(map(partial(_request, first, fuzzed, oracle), turns)):
