@@ -134,6 +134,26 @@ def test_an_integer_only_chip_has_codes_at_its_ports():
     assert counts(session) == [(1, 0)]
 
 
+@pytest.mark.parametrize(("bias", "loads"), [("b", True), ("rounded", False)])
+def test_a_model_loads_even_if_qualcomm_alone_loses_it(bias, loads):
+    model = parse(f"""g (float[1, 2, 2, 2] x) => (float[1, 2, 2, 2] y)
+        <float s = {{0.05}}, uint8 z = {{128}}, uint8[2, 2, 1, 1] w = {{140, 110, 120, 150}}, float[2] b = {{1, 2}}> {{
+        a = QuantizeLinear(x, s, z) c = DequantizeLinear(a, s, z) t = Tanh(c)
+        d = QuantizeLinear(t, s, z) e = DequantizeLinear(d, s, z) v = DequantizeLinear(w, s, z)
+        codes = QuantizeLinear(b, s, z) rounded = DequantizeLinear(codes, s, z)
+        [conv] f = Conv(e, v, {bias}) g = QuantizeLinear(f, s, z) y = DequantizeLinear(g, s, z) }}""")
+    onnx.save(model, "model.onnx")
+    assert bool(bench_npu.on_stock(Path("model.onnx"), bench_npu.INTEGER_ONLY)) == loads
+    part, feed = transform(model, "qnn:soc_model=35"), {"x": normal(1, 2, 2, 2)}
+    assert reasons(part).get("conv") == (
+        None if loads else "QNN accepts it, and then cannot load it"
+    )
+    compile_model(part, "compiled.onnx")
+    ran = bench_npu.on_stock(Path("compiled.onnx"), bench_npu.INTEGER_ONLY, feed)
+    assert ran["graphs"] == 1
+    assert relative_error(ran["outputs"][0], stock(model).run(None, feed)[0]) < 5e-2
+
+
 @pytest.mark.parametrize(("chip", "said"), [("SM865", "SM8650"), ("999", "does not start")])
 def test_an_unknown_chip_is_an_error(chip, said):
     with pytest.raises(OnnxifiError, match=said):

@@ -164,10 +164,11 @@ class OnnxRuntime(Backend):
             _set_by_default(options, "session.force_spinning_stop", "1")
             # Or a product with dequantised weights would round its other operand to 8 bits.
             _set_by_default(options, "session.qdq_matmulnbits_accuracy_level", "1")
-        # These change results: the first drops a rounding, and the second adds one.
+        # These change results: the first drops a rounding, and the second adds one,
+        # without which an NPU refuses a quantised op whose bias is a float.
         disabled = [
             "DoubleQDQPairsRemover",
-            *([] if subgraph.alone else ["WeightBiasQuantization"]),
+            *([] if subgraph.alone or self.precision == "f16" else ["WeightBiasQuantization"]),
         ]
         if subgraph.element_types & fp8.TYPES.keys():
             # These passes take every quantised type for an integer.

@@ -100,7 +100,7 @@ class Qnn(OnnxRuntime):
         with log.captured() as lines:
             answer = super().why_not_region(subgraph)
         if not isinstance(answer, Mapping):
-            return answer
+            return answer and log.without_names(answer)
         said = log.vendor_reasons(lines)
         return {name: said.get(name, reason) for name, reason in answer.items()}
 

@@ -103,6 +103,8 @@ def _of_other_ops(node: ir.Node, operands: Values, results: Values) -> Iterator[
             yield "orders equal values wrongly"
         case "LogSoftmax" if attribute(node, "axis") not in (-1, len(_sizes(first)) - 1):
             yield "gets it wrong on any axis but the last"
+        case "LogSoftmax" if _sizes(first)[-1] == 1:
+            yield "gets it wrong on an axis of size 1"
         case "Mish" | "Softplus" | "ReduceLogSumExp":
             yield "lets the exponentials inside it overflow"
         case "Pow" if (exponent := _stored(operands[1])) is None or not exponent.all():
@@ -136,7 +138,11 @@ def _readers(node: ir.Node) -> list[ir.Node]:
 
 
 def _is_quantized(node: ir.Node) -> bool:
-    givers = [value.producer() for value in node.inputs if value and _is_float(value)]
+    givers = [
+        value.producer()
+        for value in node.inputs
+        if value and _is_float(value) and value.const_value is None
+    ]
     given = all(giver and giver.op_type == "DequantizeLinear" for giver in givers)
     return given and {each.op_type for each in _readers(node)} == {"QuantizeLinear"}
 

@@ -63,3 +63,10 @@ def vendor_reasons(lines: list[str]) -> dict[str, str]:
             words = re.sub(r" for node `.*?` of type|(?<=\.)\S+ node `.*", "", words)
             reasons[name] = f'QNN says "{words.replace(name, "it") if name[3:] else words}"'
     return reasons
+
+
+def without_names(error: str) -> str:
+    """The reason that a session could not be made, in a form that groups."""
+    if "was not selected by that EP" in error:
+        return "QNN accepts it, and then cannot load it"
+    return re.sub(r"'[^']*'|QNNExecutionProvider_\w+", "it", error)
