@@ -327,7 +327,7 @@ def test_windows_slices_and_resizing_with_random_attributes(seed):
 
 
 def test_tune_considers_it():
-    trials = tune(chain("Relu", "Neg"), {"x": X}, budget=3).trials
+    trials = tune(chain("Relu", "Neg"), {"x": X}, budget=20).trials
     assert f"torch {DEVICE} f32" in [trial.plan for trial in trials]
 
 

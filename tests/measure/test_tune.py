@@ -195,7 +195,7 @@ def test_the_commands_on_a_real_model(partition):
 
 def test_a_tuned_file_keeps_its_tolerance_and_its_choice_of_no_region(partition):
     slow = Scripted(seconds=lambda node: 0.01)
-    tune(chain("Neg"), {"x": X}, tolerance=3e-3, backends=slow, budget=1).save("t.onnx")
+    tune(chain("Neg"), {"x": X}, tolerance=3e-3, backends=slow).save("t.onnx")
     assert "0 regions offloaded" in partition("run", "t.onnx").out
     assert "at a tolerance of 0.003" in partition("verify", "t.onnx").out
     assert not Session("t.onnx").get_modelmeta().custom_metadata_map

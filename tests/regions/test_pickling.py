@@ -92,6 +92,6 @@ def test_nothing_that_crosses_a_seam_can_be_assigned_to():
 
 
 def test_a_tuned_partition_keeps_its_trials_through_a_pickle():
-    part = tune(chain("Neg", "Relu"), backends="reference", budget=0.5)
+    part = tune(chain("Neg", "Relu"), backends="reference")
     twin = pickle.loads(pickle.dumps(part))
     assert (twin.trials, twin.tolerance) == (part.trials, 1e-4)

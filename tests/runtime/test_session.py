@@ -216,7 +216,7 @@ def test_the_fallback_takes_custom_op_libraries(monkeypatch):
         part = transform(model, Toy("Relu", "Add"))
         assert verify(part, {"x": X}, **given).outputs == {"y": 0}
         assert len(split(part, "pieces", {"x": X}, **given)["pieces"][-1]["samples"]) == 1
-        assert len(tune(model, {"x": X}, backends=Toy("Add"), budget=1, **given).trials) == 2
+        assert len(tune(model, {"x": X}, backends=Toy("Add"), **given).trials) == 2
     assert_same(Session(model, options, ["CPUExecutionProvider"]).run(None, {"x": X}), [X])
     with pytest.raises(OnnxifiError, match=r"missing\.so"):
         Session(model, custom_ops=["missing.so"])
