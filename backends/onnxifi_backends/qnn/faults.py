@@ -61,23 +61,21 @@ def _of_windows(node: ir.Node, operands: Values, results: Values) -> Iterator[st
     before, after = _sizes(operands[0]), _sizes(results[0])
     match node.op_type:
         case "AveragePool" | "LpPool":
-            kernel, is_padded = (
-                tuple(attribute(node, "kernel_shape")),
-                any(attribute(node, "pads") or ()),
-            )
-            if str(attribute(node, "auto_pad")).startswith("SAME"):
-                yield "dies on this pool with automatic padding"
-            if attribute(node, "ceil_mode") or (
-                is_padded and (node.op_type == "LpPool" or not kernel[1:])
-            ):
-                yield "counts the windows at the edge wrongly"
-            if (is_padded and kernel == before[2:]) or np.greater(kernel, before[2:]).any():
+            kernel, pads = attribute(node, "kernel_shape"), attribute(node, "pads") or ()
+            is_centred = len(kernel) == 2 and [2 * pad + 1 for pad in pads] == [*kernel] * 2
+            if str(attribute(node, "auto_pad")).startswith("SAME") or attribute(node, "ceil_mode"):
+                yield "gets windows wrong that it must pad itself, or dies on them"
+            if any(pads) and not (is_centred and node.op_type == "AveragePool"):
+                yield "gets padding wrong, or dies on it, unless it centres a window of odd size"
+            if (any(pads) and tuple(kernel) == before[2:]) or np.greater(kernel, before[2:]).any():
                 yield "gets a padded window wrong that is as large as the input"
         case "Resize" if attribute(node, "mode") == "nearest":
             if np.remainder(after, before).any():
                 yield "picks the wrong nearest pixels, unless it enlarges by a whole factor"
         case "Resize" if len(before) > 4:
             yield "interpolates volumes wrongly"
+        case "Resize" if any(old > new == 1 for old, new in zip(before, after, strict=True)):
+            yield "takes the wrong pixel when an axis shrinks to one"
         case "Resize":
             scales = _stored(operands[-1]) if _is_float(operands[-1]) else None
             if (
@@ -97,6 +95,8 @@ def _of_other_ops(node: ir.Node, operands: Values, results: Values) -> Iterator[
     match node.op_type:
         case "SpaceToDepth" if attribute(node, "mode") == "CRD":
             yield "ignores the mode"
+        case "Attention" if any(name.endswith("window_size") for name in node.attributes):
+            yield "ignores the window"
         case "Mod" if _is_float(first) or first.dtype in (ir.DataType.INT8, ir.DataType.UINT8):
             yield "gets remainders of floats and bytes wrong"
         case "TopK" if results[-1].uses() or results[-1].is_graph_output():
