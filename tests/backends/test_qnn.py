@@ -180,5 +180,24 @@ def test_a_mask_is_ordinary_data(low):
     assert counts(session) == [(1, 0)]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "AveragePool<kernel_shape = [2, 2], pads = [0, 0, 1, 1]>(x)",  # which would kill the process
+        "AveragePool<kernel_shape = [5, 5], pads = [2, 2, 2, 2]>(x)",
+        "AveragePool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>(x)",
+        'Resize<nearest_mode = "floor">(x, , twice)',
+        "Resize(x, , half)",
+        "LogSoftmax<axis = 1>(x)",
+    ],
+)
+def test_what_the_emulator_gets_wrong_stays_behind(text):
+    model = parse(f"""g (float[1, 3, 28, 28] a) => (float[1, 3, H, W] y)
+        <float[4] twice = {{1, 1, 2, 2}}, float[4] half = {{1, 1, 0.5, 0.5}}> {{ x = Neg(a) y = {text} }}""")
+    session, feed = Session(transform(model, "qnn")), {"a": normal(1, 3, 28, 28)}
+    assert relative_error(session.run(None, feed)[0], stock(model).run(None, feed)[0]) < 1e-2
+    assert counts(session) == [(1, 0)]
+
+
 def test_the_kit_passes_on_what_the_emulator_gets_wrong():
     assert check_backend("qnn", ops=["Add", "Mod", "Relu"], fuzz=20).ok

@@ -67,9 +67,19 @@ def _of_windows(node: ir.Node, operands: Values, results: Values) -> Iterator[st
                 yield "gets windows wrong that it must pad itself, or dies on them"
             if any(pads) and not (is_centred and node.op_type == "AveragePool"):
                 yield "gets padding wrong, or dies on it, unless it centres a window of odd size"
+            if max(pads, default=0) > 1 and not attribute(node, "count_include_pad"):
+                yield "counts wide padding in the average"
             if (any(pads) and tuple(kernel) == before[2:]) or np.greater(kernel, before[2:]).any():
                 yield "gets a padded window wrong that is as large as the input"
         case "Resize" if attribute(node, "mode") == "nearest":
+            is_asymmetric = attribute(node, "coordinate_transformation_mode") in (
+                None,
+                "asymmetric",
+            )
+            if not str(attribute(node, "nearest_mode") or "floor").startswith(
+                "floor" if is_asymmetric else "round"
+            ):
+                yield "picks the wrong nearest pixels in this mode"
             if np.remainder(after, before).any():
                 yield "picks the wrong nearest pixels, unless it enlarges by a whole factor"
         case "Resize" if len(before) > 4:
