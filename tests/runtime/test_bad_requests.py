@@ -168,4 +168,5 @@ def test_a_fixed_form_that_fails_gives_way_to_the_open_one():
     session = Session(transform(chain("Neg", shape="N"), backend, strict=True))
     for _ in range(12):
         assert_same(session.run(None, {"x": normal(4)}), [-normal(4)])
+        session.settle()
     assert (len(backend.compiled), counts(session)) == (2, [(12, 0)])
