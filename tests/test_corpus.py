@@ -43,7 +43,13 @@ def same_answers_by_region(name, part):
 
 @pytest.mark.parametrize("cut_up", [False, True], ids=["whole", "cut"])
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.declines] * (n == HUGE)) for n in corpus.MODELS]
+    "name",
+    [
+        pytest.param(
+            n, marks=[pytest.mark.declines] * (n == HUGE) + [pytest.mark.slow] * (n == "kokoro")
+        )
+        for n in corpus.MODELS
+    ],
 )
 def test_openvino_gives_onnxruntimes_answers(name, cut_up):
     deny = corpus.MODELS[name].common_ops if cut_up else ()

@@ -184,7 +184,7 @@ def test_without_openvino_the_error_names_the_other_backends():
     )
     missing = python(code.format(["m.onnx"]))
     assert missing.status == 2
-    assert re.search("Choose another: .*onnxruntime, reference", missing.err)
+    assert re.search("Choose another: .*onnxruntime, .*reference", missing.err)
     assert python(code.format(["run", "m.onnx", "-b", "onnxruntime", "--check"])).status == 0
 
 

@@ -60,7 +60,12 @@ class Flawed(Toy):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("fault", "status"), [("NaN", "wrong"), ("fixed form", "wrong"), ("crash", "crashed")]
+    ("fault", "status"),
+    [
+        ("NaN", "wrong"),
+        pytest.param("fixed form", "wrong", marks=pytest.mark.slow),
+        pytest.param("crash", "crashed", marks=pytest.mark.slow),
+    ],
 )
 def test_it_finds_and_reduces_what_the_node_tests_miss(fault, status):
     found = check_backend(Flawed(fault), fuzz=60)

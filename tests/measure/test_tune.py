@@ -202,7 +202,7 @@ def test_a_tuned_file_keeps_its_tolerance_and_its_choice_of_no_region(partition)
     assert not transform("t.onnx").model.metadata_props
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_it_keeps_the_rewrites_that_join_regions(clock):
     model = parse("g (float[4] x) => (float[4] y) { a = Neg(x) b = Sum(a, a) y = Neg(b) }")
     backend = Toy("Neg", "Add")

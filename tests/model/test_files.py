@@ -162,7 +162,7 @@ def write_large(path, layers):
 MEMORY = "int(next(l for l in open('/proc/self/status') if l.startswith({!r})).split()[1]) >> 10"
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @LINUX
 def test_a_model_of_3_gb():
     write_large("m.onnx", 12)

@@ -118,6 +118,7 @@ def hammer(runs):
     for _ in range(4):
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(one, range(runs)))
+        session.settle()
         assert len(session.regions) == 2
         print(Path("/proc/self/statm").read_text().split()[1])
 

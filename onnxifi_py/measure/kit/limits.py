@@ -41,9 +41,9 @@ def _limits(right: Sequence[Case], faulty: Sequence[Case]) -> dict[str, Any] | N
     cases: list[dict[str, Any]] = []
     spoilt: set[str] = set()  # the types that no limit could save
     for case in faulty:
-        alike = [other for other in right if other.dtype == case.dtype]
+        alike = [other for other in right if other.dtype == case.dtype and not _is_empty(other)]
         first = _first_input(case)
-        if alike and any(isinstance(v, np.ndarray) and not v.size for v in case.feeds[0].values()):
+        if alike and _is_empty(case):
             limits["min_dim"] = 1
         elif alike and (novel := _novel_settings(case, alike)):
             cases.append({f"attributes.{name}": [value] for name, value in novel.items()})
@@ -63,6 +63,10 @@ def _limits(right: Sequence[Case], faulty: Sequence[Case]) -> dict[str, Any] | N
     if cases:
         limits["but_not"] = [*{repr(each): each for each in cases}.values()]
     return limits if any(case.dtype not in spoilt for case in right) else None
+
+
+def _is_empty(case: Case) -> bool:
+    return any(isinstance(v, np.ndarray) and not v.size for v in case.feeds[0].values())
 
 
 def _novel_settings(case: Case, right: Sequence[Case]) -> dict[str, Any]:
