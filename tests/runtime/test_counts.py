@@ -122,7 +122,8 @@ def test_a_fix_to_a_backend_outdates_its_cache_entries():
                 run.data = data
                 return run"""
     code = """import numpy as np, onnxifi_py as o
-print(*o.Session(o.transform("m.onnx", "fixed:Fixed"), cache="cache", check="never").run(None, {"x": np.ones(4, "f")})[0][:1])"""
+session = o.Session(o.transform("m.onnx", "fixed:Fixed"), cache="cache", check="never")
+print(*session.run(None, {"x": np.ones(4, "f")})[0][:1])"""
     for factor in (7, -1):
         Path("fixed.py").write_text(plugin % factor)
         assert float(python(code).out) == factor
