@@ -115,7 +115,7 @@ def hammer(runs):
         x = normal(1 + seed * 7 % 200, 64, seed=seed)
         assert_same(session.run(None, {"x": x}), [np.maximum(np.tanh(x @ w) + x, 0)], 1e-4)
 
-    for _ in range(4):
+    for _ in range(10):
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(one, range(runs)))
         session.settle()
@@ -128,7 +128,7 @@ def hammer(runs):
 def test_ten_thousand_runs_from_four_threads_stay_right_in_flat_memory():
     done = python(calling(hammer, 2500))
     assert done.status == 0, done.err
-    first, *_, last = map(int, done.out.split())
+    first, *_, last = map(int, done.out.split()[5:])  # by then the fixed forms are in use
     assert last - first < 2500  # pages
 
 
