@@ -96,6 +96,8 @@ def _of_windows(node: ir.Node, operands: Values, results: Values) -> Iterator[st
                 yield "ignores a scale that gives no whole size"
         case "GridSample" if attribute(node, "mode") == "nearest":
             yield "picks the wrong nearest pixels"
+        case "Pad" if attribute(node, "mode") == "edge":
+            yield "pads with zeros in place of the edge"
         case "Pad" if len(before) == 1:
             yield "pads a vector with the wrong value"
 
@@ -121,7 +123,7 @@ def _of_other_ops(node: ir.Node, operands: Values, results: Values) -> Iterator[
             yield "takes zero to the power of zero for zero"
         case "Gather" if len(_sizes(results[0])) > 4:
             yield "fails when it runs a Gather with five axes"
-        case "OneHot" | "ScatterElements":
+        case "GatherElements" | "OneHot" | "ScatterElements":
             indices = _stored(operands[node.op_type != "OneHot"])
             if indices is None or (indices < 0).any():
                 yield "gets negative indices wrong"
