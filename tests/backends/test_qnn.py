@@ -119,6 +119,13 @@ def test_reasons_group_in_the_vendors_words(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_shape_arithmetic_makes_no_cut():
+    model = parse("""g (float[1, 8] x) => (float[1, 8] y) <int64 last = {1}, int64[1] zero = {0}, int64[1] one = {1}> {
+        s = Shape(x) n = Gather(s, last) u = Unsqueeze(n, zero) t = Concat<axis = 0>(one, u)
+        r = Reshape(x, t) y = Tanh(r) }""")
+    assert not transform(model, "qnn").fallback
+
+
 def test_open_shapes_get_the_hint():
     part = transform(chain("Relu", shape="N, 8"), "qnn")
     assert (part.regions, part.shape_hint.shapes) == ([], {"x": (1, 8)})

@@ -16,6 +16,8 @@ def why_wrong(node: ir.Node) -> Refusal | None:
     """For a node whose shapes are all fixed."""
     operands = [value for value in node.inputs if value and value.name]
     results = [value for value in node.outputs if value.name]
+    if _is_shape_arithmetic(node):  # which onnxruntime folds before the provider sees it
+        return None
     for find in (_of_values, _of_quantization, _of_windows, _of_other_ops):
         for reason in find(node, operands or results, results):
             return Refusal(f"QNN {reason}", "limit")
@@ -166,4 +168,13 @@ def _stands_between_floats(quantize: ir.Node) -> bool:
     return not (source and _is_quantized(source)) and any(
         end.outputs[0].is_graph_output() or not all(map(_is_quantized, _readers(end)))
         for end in ends
+    )
+
+
+def _is_shape_arithmetic(node: ir.Node, depth: int = 6) -> bool:
+    givers = [value.producer() for value in node.inputs if value and value.const_value is None]
+    return node.op_type == "Shape" or (
+        depth > 0
+        and bool(givers)
+        and all(each and _is_shape_arithmetic(each, depth - 1) for each in givers)
     )
