@@ -152,6 +152,7 @@ def test_the_file_remembers_fixed_shapes_and_is_right_on_others(clock):
     session = Session("tuned.onnx", backends=[backend], strict=True)
     for x in (X, *[normal(7)] * 20):
         assert_same(session.run(None, {"x": x}), [-x])
+        session.settle()
     assert [
         graph.input[0].type.tensor_type.shape.dim[0].dim_value for graph in backend.compiled
     ] == [0, 4]
