@@ -131,19 +131,54 @@ def test_a_profiles_regions_run_without_its_file():
         ),
     ],
 )
-def test_the_bundled_profiles_hold_their_tables_limits(name, body, reason):
+def test_the_bundled_profiles_hold_their_sources_limits(name, body, reason):
     ports = "float[1, 4, 2, 2] x, float[2, 2] m, int32[1] i, int64[1] j, float[N] open"
     model = with_weights(parse(f"g ({ports}) => (float[] y) {{ {body} }}"), w=normal(4, 4, 1, 1))
     assert [left.reason for left in transform(model, name).fallback] == [reason] * bool(reason)
 
 
 @pytest.mark.parametrize(
-    ("name", "table"),
-    [("nnapi", "nnapi_supported_ops"), ("coreml", "coreml_supported_mlprogram_ops")],
+    ("name", "ports", "body", "taken"),
+    [
+        ("nnapi", "float[2] x", "y = Add(x, x)", True),
+        ("nnapi", "double[2] x", "y = Add(x, x)", False),
+        ("nnapi", "int64[2] x", "y = Add(x, x)", False),
+        ("nnapi", "float[1, 1, 1, 1, 2] x", "y = Add(x, x)", False),
+        ("nnapi", "float[2, 2] x", "y = MatMul(x, w)", True),
+        ("nnapi", "float[2, 2] x", "y = MatMul(x, x)", False),
+        ("nnapi", "float[3, 2, 2] x", "y = MatMul(x, w)", False),
+        ("nnapi", "float[3, 2, 2] x", "y = MatMul(x, x)", True),
+        ("coreml", "float[1, 2, 3, 3] x", "y = BatchNormalization(x, v, v, v, v)", True),
+        ("coreml", "float[1, 2, 3] x", "y = BatchNormalization(x, v, v, v, v)", False),
+        ("coreml", "float[2] x, int64[1] i", "y = Gather(x, i)", True),
+        ("coreml", "float[2, 2] x, int64 i", "y = Gather(x, i)", False),
+        ("coreml", "float[2] x", "y = Pad(x, ones)", True),
+        ("coreml", "float[2] x", 'y = Pad<mode="edge">(x, ones)', False),
+        ("coreml", "float[1] x", "y = Reshape(x, ones)", True),
+        ("coreml", "float[1] x, int64[2] s", "y = Reshape(x, s)", False),
+    ],
 )
-def test_the_bundled_profiles_claim_no_op_beyond_their_sources(name, table):
+def test_the_bundled_profiles_follow_the_builders_not_the_tables(name, ports, body, taken):
+    model = parse(f"g ({ports}) => ({ports.partition('[')[0]}[] y) {{ {body} }}")
+    model = with_weights(model, w=normal(2, 2), v=np.ones(2, np.float32), ones=np.ones(2, np.int64))
+    assert bool(placed(transform(model, name))) == taken
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "unlisted"),
+    [
+        ("nnapi", "nnapi_supported_ops", "QLinearMul"),
+        (
+            "coreml",
+            "coreml_supported_mlprogram_ops",
+            "BatchNormalization Gather Pad ReduceMin ReduceProd",
+        ),
+    ],
+)
+def test_the_bundled_profiles_claim_no_op_beyond_their_sources(name, table, unlisted):
     text = (Path(onnxruntime.__file__).parent / f"tools/mobile_helpers/{table}.md").read_text()
     listed = set(re.findall(r"^\|[\w.]+:(\w+)\|", text.lower(), re.MULTILINE))
+    listed |= set(unlisted.lower().split())  # these have a builder but no row
     ours = {op.rpartition(":")[2].lower() for op in load_backend(name).supported_ops()}
     assert ours <= listed
     assert ours == listed or not onnxruntime.__version__.startswith("1.32")
