@@ -110,10 +110,16 @@ def find_pattern(subgraph: Subgraph, text: str) -> Iterator[tuple[str, dict[str,
 
     Other nodes may read its inner values. Names are those from before any change of opset.
     """
-    pattern, model = parse_pattern(text), subgraph.index
-    for root in (node for node in model.graph.nodes if node.op == pattern.op and node.writes):
-        for bound, _ in _matches(pattern, root.writes[0], model, {}):
+    op, model = parse_pattern(text).op, subgraph.index
+    for root in (node for node in model.graph.nodes if node.op == op):
+        for bound, _ in bindings(text, root, model):
             yield root.writes[0], bound
+
+
+def bindings(text: str, root: Node | None, model: Model) -> Iterator[tuple[_Bound, set[Node]]]:
+    """Each way in which the node is the pattern's root: the values that it names, and its nodes."""
+    if root and root.writes:
+        yield from _matches(parse_pattern(text), root.writes[0], model, {})
 
 
 def _matches(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import weakref
 from collections.abc import Iterable, Mapping
@@ -28,6 +29,7 @@ _PRODUCTS = frozenset(
     "MatMul MatMulInteger QLinearMatMul FusedMatMul MatMulNBits MatMulIntegerToFloat "
     "DynamicQuantizeMatMul".split()
 )
+_OTHER_PRODUCTS = frozenset("ConvTranspose Einsum FusedGemm Gemm GRU LSTM RNN".split())
 _known: weakref.WeakKeyDictionary[Model, Costs] = weakref.WeakKeyDictionary()
 
 
@@ -81,9 +83,20 @@ class Costs:
             return 2 * result * first[0 if attributes(node.proto).get("transA") else -1]
         if op in ("LSTM", "GRU", "RNN"):
             return 2 * math.prod(first[:2]) * (math.prod(shapes[1]) + math.prod(shapes[2]))
+        if op == "Einsum":
+            terms = attributes(node.proto)["equation"].replace(b" ", b"").partition(b"->")[0]
+            letters = (term.replace(b"...", b"")[::-1] for term in terms.split(b","))
+            pairs = (zip(t, s[::-1], strict=False) for t, s in zip(letters, shapes, strict=False))
+            return max(result, 2 * math.prod(dict(itertools.chain(*pairs)).values()))
         if op.endswith("Attention"):
             return 4 * result * (shapes[1][-2] if len(shapes[1]) > 1 else 1)
         return max(result, math.prod(first))
+
+
+def is_product(node: Node) -> bool:
+    """Whether it is one of the convolutions and products that a model's work is in."""
+    op = node.op.rpartition(":")[2]
+    return op in _WEIGHT_AT or op in _PRODUCTS or op in _OTHER_PRODUCTS or op.endswith("Attention")
 
 
 def is_idle(nodes: Iterable[Node]) -> bool:

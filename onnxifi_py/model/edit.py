@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ class Tape:
     def __init__(self, names: Names, stem: str, opset: int = 0) -> None:
         self.nodes: list[NodeProto] = []
         self.opset = opset
+        self.set_aside: set[str] = set()  # by name
         self._names = names
         self._stem = stem
 
@@ -44,6 +46,13 @@ class Tape:
         results = [self._names.claim(f"{name}_result") for _ in range(count)]
         self.nodes.append(onnx.helper.make_node(op, reads, results, name, **attributes))
         return results
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """The nodes added within may stay on the host: the rewrite is of use without them."""
+        start = len(self.nodes)
+        yield
+        self.set_aside.update(node.name for node in self.nodes[start:])
 
     def _name_of(self, operand: Any) -> str:
         if isinstance(operand, ir.Value):

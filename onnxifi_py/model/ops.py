@@ -48,6 +48,11 @@ def op_name(node: _Op) -> str:
     return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
 
 
+def is_denied(op: str, deny: Collection[str]) -> bool:
+    """Whether the op is among these, with or without its domain."""
+    return op in deny or op.rpartition(":")[2] in deny
+
+
 def is_random(node: onnx.NodeProto) -> bool:
     """Whether the node may draw random numbers."""
     may_train = node.op_type == "Dropout" and any(node.input[2:])

@@ -172,6 +172,12 @@ class Converter:
         model = self._model
         alone = onnx.ModelProto(ir_version=max(model.proto.ir_version, 4))
         alone.opset_import.add(domain="", version=model.opsets[""])
+        if (
+            node.op == "Split"
+            and self._version < 18
+            and "num_outputs" not in attributes(node.proto)
+        ):
+            alone.opset_import[0].version = min(model.opsets[""], 17)  # a step that onnx lacks
         graph = alone.graph
         graph.node.append(node.proto)
         if self._allows_no_zero(node):

@@ -13,24 +13,21 @@ from onnxifi_py.errors import OnnxifiError, complain, gist
 from onnxifi_py.model.costs import too_large_to_fold
 from onnxifi_py.model.dataflow import reads_of
 from onnxifi_py.model.index import Graph, Node
+from onnxifi_py.model.ops import DEQUANTIZE, is_denied
 from onnxifi_py.model.opset import Converter
-from onnxifi_py.model.types import UNKNOWN
+from onnxifi_py.model.types import UNKNOWN, dims, is_static, nominal
 from onnxifi_py.model.view import View
 from onnxifi_py.partition.steering import Steering
 from onnxifi_py.regions.blame import blame
+from onnxifi_py.regions.equal_forms import Kind
 from onnxifi_py.regions.grouping import Group, Grouper, Tie, pattern_ties
 from onnxifi_py.regions.region import Region
 
-Kind = tuple[str, Refusal]  # an op, and a reason to refuse it
+_LONGEST_SETTING = 16  # numbers, as the pads of eight axes
 _DENIED = Refusal("denied", Code.DENIED)
 _NOT_LISTED = Refusal("not among the backend's ops", Code.NOT_LISTED)
 _UNFOLDABLE = Refusal("it reads a constant that is too large to compute ahead", Code.LIMIT)
 _BODY = Refusal("its body holds nodes that the backend does not take", Code.BODY)
-
-
-def is_denied(op: str, deny: Collection[str]) -> bool:
-    """Whether the op is among these, with or without its domain."""
-    return op in deny or op.rpartition(":")[2] in deny
 
 
 class Claims:
@@ -47,6 +44,7 @@ class Claims:
         self.refuses_ordinary_values = False
         self._patterns = backend.patterns()
         self._only_in = {op: text for text in self._patterns for op in parse_pattern(text).ops}
+        self.known_ops = self.ops.union(self._only_in)  # alone, or in a pattern
         self._view, self._steering, self._strict = view, steering, strict
         self._node_answers: dict[str, Refusal | None] = {}
         self._value_answers: dict[str, Refusal | None] = {}
@@ -70,13 +68,18 @@ class Claims:
         return {node: match for match in found for node in match}
 
     def ties(
-        self, graph: Graph, grouper: Grouper, free: Collection[Node], ignored: Collection[Kind]
+        self,
+        graph: Graph,
+        grouper: Grouper,
+        free: Collection[Node],
+        ignored: Collection[Kind],
+        granted: Collection[Node],
     ) -> list[Tie]:
         """All that must stay together: units, patterns, and the nodes around some values."""
         matches = (m for node, m in self.matches.items() if node is m[0] and node.graph is graph)
         values = grouper.values if self.refuses_ordinary_values else grouper.unusual_values
         return [
-            *grouper.unit_ties(lambda node: self.why_not(node, ignored)),
+            *grouper.unit_ties(lambda node: node not in granted and self.why_not(node, ignored)),
             *grouper.value_ties(self._ask_about_values(values)),
             *pattern_ties(matches, self.ops, free),
         ]
@@ -122,7 +125,11 @@ class Claims:
             yield _UNFOLDABLE
         yield self.region_refusals.get(node.name) or self._ask_about_node(node)
         if self._converter and self._converter.changes(node):
-            ops = self._converter.ops_for(node) if self._steering.converts_opset else None
+            ops = (
+                self._converter.ops_for(node)
+                if "opset" not in self._steering.switched_off
+                else None
+            )
             if ops is None or not self.ops.issuperset(ops - {"Constant", node.op}):
                 yield Refusal(f"it has no equal at opset {self._opset}", Code.OPSET)
 
@@ -159,11 +166,33 @@ class Claims:
         return refusal
 
     def region(self, members: Group) -> Region:
-        """A region of these nodes, with the weight-only nodes that can come along."""
+        """A region of these nodes, with the weight-only nodes that can come along.
+
+        Those that compute a setting, such as a shape or TopK's K, do not: compilers want it stored.
+        """
         chain = self.model.weight_chain(reads_of(members))
-        copies = frozenset(node.name for node in chain if self.why_not(node) is None)
-        region = Region(self.backend.name, self.backend.options, self.device, self._opset, copies)
+        wanted = (node for node in chain if node.op == "Constant" or not self._gives_setting(node))
+        copies = frozenset(node.name for node in wanted if self.why_not(node) is None)
+        off = self._steering.switched_off
+        avoided = frozenset(["all"] if "all" in off else [*self._steering.deny, *off])
+        region = Region(
+            self.backend.name,
+            self.backend.options,
+            self.device,
+            self._opset,
+            copies,
+            avoided=avoided,
+        )
         return region.with_members(self.model, members)
+
+    def _gives_setting(self, node: Node) -> bool:
+        types = [self.model.types.get(name, UNKNOWN) for name in node.writes]
+        return node.op not in DEQUANTIZE and all(
+            is_static(type_)
+            and len(shape := nominal(dims(type_) or ())) < 2
+            and sum(shape) <= _LONGEST_SETTING
+            for type_ in types
+        )
 
     def accepts_ports(self, regions: Iterable[Region]) -> bool:
         """Ask about the values that really cross. If it refuses one, ask about all from now on.

@@ -11,9 +11,9 @@ from onnxifi_py.backend.refusal import Code
 from onnxifi_py.model.costs import Costs
 from onnxifi_py.model.dataflow import outputs_of, reads_of
 from onnxifi_py.model.index import Model, Node
-from onnxifi_py.partition.claims import Kind
 from onnxifi_py.partition.planner import Placement
 from onnxifi_py.partition.rewriting import Rewriter
+from onnxifi_py.regions.equal_forms import Kind
 
 _TRIES = 3  # sets of ops that a step of the plan may try in vain
 _FOLLOWERS = (Code.TIED, Code.TOO_LARGE)  # no op would take these nodes by itself

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from onnxifi_py.partition.planner import Job, Planner
-from onnxifi_py.partition.rewriting import Choice, Rewriter
+from onnxifi_py.model.index import Node
+from onnxifi_py.partition.fusing import FUSED, Spelling, fused, spellings
+from onnxifi_py.partition.planner import Applied, Job, Planner
+from onnxifi_py.partition.rewriting import Choice, Rewriter, applied
 from onnxifi_py.regions.region import Region
 
 
@@ -14,18 +17,29 @@ class Outcome(NamedTuple):
 
     regions: list[Region]
     planner: Planner  # of the model as it was rewritten. Its draft is the final cut
-    chosen: Choice
-    rewriter: Rewriter  # of the job's own model, with all that the backends have said
+    rewrites: list[Applied]
+    rewriter: Rewriter  # of the model before those rewrites, with all that the backends have said
 
 
 def search(job: Job) -> Outcome:
-    """Draft a cut, rewrite where that saves a region, and ask about the regions, until stable.
+    """Cut the model. If a part of a spelt-out op stays behind, try that as one op too."""
+    outcome = _settled(Planner(job))
+    if chosen := _worth_fusing(outcome):
+        other = _settled(_with_fused(outcome.rewriter.planner, chosen))
+        if _cost(other) < _cost(outcome):
+            outcome = other
+    outcome.planner.check_steering()
+    return outcome
+
+
+def _settled(planner: Planner) -> Outcome:
+    """Draft a cut, rewrite where that helps, and ask about the regions, until stable.
 
     Asking costs the most, so it comes last in a round. A round that is not the last adds a refusal
     to the planner, and that is replaced only after the rewriter has one more, so the search ends.
     Most take one round.
     """
-    planner = Planner(job).with_enough_types()
+    planner = planner.with_enough_types()
     rewriter = Rewriter(planner)
     chosen: Choice = {}
     while True:
@@ -33,6 +47,52 @@ def search(job: Job) -> Outcome:
             planner, chosen = rewriter.apply(better), better
         regions = planner.regions()
         if planner.confirm(regions):
-            planner.check_steering()
-            return Outcome(regions, planner, chosen, rewriter)
+            return Outcome(regions, planner, [*planner.job.done, *applied(chosen)], rewriter)
         rewriter.learn_from(planner, chosen)
+
+
+def _cost(outcome: Outcome) -> tuple[bool, int, int, int]:
+    rewritten = sum(len(each.nodes) for each in outcome.rewrites if each.rewrite != "fuse")
+    left = len(outcome.planner.draft.refusals)
+    return not outcome.regions, len(outcome.regions), left, rewritten
+
+
+def _worth_fusing(outcome: Outcome) -> list[Spelling]:
+    """The spellings with a node that the first backend refuses, if some backend has another form."""
+    planner = outcome.rewriter.planner
+    job, first = planner.job, planner.claims[0]
+    refused = {
+        *planner.draft.refusals,
+        *(n for g in planner.draft.groups if planner.draft.devices[g[0]] for n in g),
+    }
+    if "fuse" in job.steering.switched_off or not refused:
+        return []
+    own = {op for each in job.backends for rewrite in each.rewrites() for op in rewrite.ops}
+    ops = own.union(*(claims.ops for claims in planner.claims))
+    has_patterns = any(claims.known_ops != claims.ops for claims in planner.claims)
+
+    def is_free(node: Node) -> bool:
+        is_pinned = node.name in job.steering.pinned or {*node.writes} & {*job.steering.cuts}
+        return not (is_pinned or first.is_steered(node))
+
+    return [
+        each
+        for each in (
+            spellings(planner.model)
+            if has_patterns or not ops.isdisjoint(op for kind in FUSED.values() for op in kind)
+            else ()
+        )
+        if (has_patterns or not ops.isdisjoint(FUSED[each.kind]))
+        and any(node in refused and first.why_not(node) for node in each.nodes)
+        and all(map(is_free, each.nodes))
+    ]
+
+
+def _with_fused(planner: Planner, chosen: list[Spelling]) -> Planner:
+    job = planner.job
+    model = fused(planner.model, chosen, {op for claims in planner.claims for op in claims.ops})
+    done = Applied.grouped(("fuse", model.nodes[each.nodes[-1].name]) for each in chosen)
+    other = Planner(replace(job, model=model, done=[*job.done, *done]))
+    parts = {node.name for each in chosen for node in each.nodes}
+    other.learn_from(planner, lambda name: name not in parts)
+    return other

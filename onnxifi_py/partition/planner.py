@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.backend.refusal import Code, Refusal
@@ -16,10 +16,12 @@ from onnxifi_py.model.inference import refined
 from onnxifi_py.model.types import UNKNOWN, has_rank, is_static
 from onnxifi_py.model.view import View
 from onnxifi_py.partition.capacity import within_capacity
-from onnxifi_py.partition.claims import Claims, Kind
+from onnxifi_py.partition.claims import Claims
+from onnxifi_py.partition.ends import without_ends
 from onnxifi_py.partition.steering import Bounds, Steering
 from onnxifi_py.progress import announce
 from onnxifi_py.regions.engines import evaluate
+from onnxifi_py.regions.equal_forms import Kind
 from onnxifi_py.regions.grouping import Group, Grouper
 from onnxifi_py.regions.pieces import can_cut_inside
 from onnxifi_py.regions.region import Region
@@ -31,6 +33,23 @@ _TOO_LARGE = Refusal("too large for a region", Code.TOO_LARGE)
 
 
 @dataclass(frozen=True)
+class Applied:
+    """The nodes of one op that one rewrite replaced, or that `fuse` made."""
+
+    rewrite: str
+    op: str
+    nodes: list[str]
+
+    @classmethod
+    def grouped(cls, changes: Iterable[tuple[str, Node]]) -> list[Applied]:
+        """From the rewrite of each node."""
+        names: dict[tuple[str, str], list[str]] = {}
+        for rewrite, node in changes:
+            names.setdefault((rewrite, node.op), []).append(node.name)
+        return [cls(*key, nodes) for key, nodes in names.items()]
+
+
+@dataclass(frozen=True)
 class Job:
     """All that a partition depends on."""
 
@@ -39,6 +58,7 @@ class Job:
     steering: Steering
     rewrites: Sequence[Rewrite]
     strict: bool
+    done: Sequence[Applied] = ()  # to the model, before any backend was asked
 
     def only(self, backends: Collection[Handle | None]) -> Job:
         """With these of its backends, and then one for each other name that a pin has."""
@@ -160,16 +180,16 @@ class Planner:
     def place(
         self,
         ignored_refusals: Collection[Kind] = (),
-        granted: Collection[Node] = (),
+        granted: Mapping[Node, int] | None = None,
         *,
         bounded: bool = True,
     ) -> Placement:
         """Recompute the cut, ignoring these refusals and treating these nodes as supported.
 
-        `granted` nodes go to the first backend. The user's bounds apply only if `bounded`.
+        `granted` nodes go to the backend of that number. The user's bounds apply only if `bounded`.
         """
         placement, bounds = Placement(), self.job.steering.bounds if bounded else {}
-        self._place_graph(self.model.graph, ignored_refusals, granted, bounds, placement)
+        self._place_graph(self.model.graph, ignored_refusals, granted or {}, bounds, placement)
         self._drop_groups(placement, bounds)
         return placement
 
@@ -201,7 +221,7 @@ class Planner:
         self,
         graph: Graph,
         ignored: Collection[Kind],
-        granted: Collection[Node],
+        granted: Mapping[Node, int],
         bounds: Bounds,
         placement: Placement,
     ) -> None:
@@ -212,11 +232,18 @@ class Planner:
         found: list[Group] = []
         for claims in self.claims:
             refused = claims.refusals(left, ignored)
-            if granted and not claims.device:
-                refused = {node: why for node, why in refused.items() if node not in granted}
+            own = {node for node, device in granted.items() if device == claims.device}
+            if own:
+                refused = {node: why for node, why in refused.items() if node not in own}
             accepted = left.keys() - refused
-            ties = claims.ties(graph, grouper, accepted, ignored)
+            ties = claims.ties(graph, grouper, accepted, ignored, own)
             groups, held = grouper.regions(accepted, ties, found)
+            if len(groups) > 1 and not claims.backend.takes_idle_regions:
+                regroup = partial(grouper.regions, ties=ties, taken=found)
+                pinned = self.job.steering.pinned
+                groups, held = without_ends(
+                    self.model, grouper.nodes, (groups, held), regroup, pinned
+                )
             for group in groups:
                 parts: list[Group] = [group]
                 if bounds.keys() & {"max_nodes", "max_weight_bytes"}:

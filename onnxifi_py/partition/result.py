@@ -18,8 +18,8 @@ from onnxifi_py.model.units import is_copy
 from onnxifi_py.names import required
 from onnxifi_py.partition import explain
 from onnxifi_py.partition.pipeline import search
-from onnxifi_py.partition.planner import Job, Placement
-from onnxifi_py.partition.rewriting import Applied, Rewriter, applied
+from onnxifi_py.partition.planner import Applied, Job, Placement
+from onnxifi_py.partition.rewriting import Rewriter
 from onnxifi_py.progress import announce
 from onnxifi_py.regions.enclosed import Enclosed, enclosed
 from onnxifi_py.regions.engines import Engines
@@ -276,8 +276,8 @@ class Partition(PartitionedModel):
 
 def partition(job: Job) -> Partition:
     """Run the pipeline, and freeze what it found."""
-    regions, planner, chosen, rewriter = search(job)
-    rewrites, own = applied(chosen), planner.model.opsets[""]
+    regions, planner, rewrites, rewriter = search(job)
+    own = planner.model.opsets[""]
     for version in sorted({region.opset for region in regions if region.opset}):
         nodes = [name for region in regions if region.opset == version for name in region.nodes]
         rewrites.append(Applied("opset", f"opset {own} to {version}", nodes))

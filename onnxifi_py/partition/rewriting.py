@@ -1,77 +1,67 @@
-"""Find the rewrites that a backend could run, and choose those that save a region."""
+"""Choose the rewrites that save a region, or gain work without costing one."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-import onnx
-
-from onnxifi_py.backend.refusal import Code, Refusal
+from onnxifi_py.backend.refusal import Refusal
+from onnxifi_py.model.costs import Costs, is_product
 from onnxifi_py.model.dataflow import reach
 from onnxifi_py.model.edit import edited, fresh_names
-from onnxifi_py.model.index import Model, Node, in_order
-from onnxifi_py.model.inference import inferred
-from onnxifi_py.model.protos import Names
-from onnxifi_py.partition.claims import Kind
-from onnxifi_py.partition.planner import Placement, Planner
-from onnxifi_py.regions.engines import subgraph_of
+from onnxifi_py.model.index import Node, in_order
+from onnxifi_py.model.view import View
+from onnxifi_py.partition.claims import Claims
+from onnxifi_py.partition.planner import Applied, Placement, Planner
+from onnxifi_py.regions.equal_forms import Finder, Kind, Option, signature
+from onnxifi_py.rewrite.cleanup import tidied
 
-_DEPTH = 3  # of rewrites within rewrites
-_MOST_WAYS = 32
-
-
-@dataclass(frozen=True)
-class Option:
-    """One way to replace a node."""
-
-    rewrite: str
-    nodes: list[onnx.NodeProto]
-    needs: frozenset[Kind]  # what the backend still lacks to run them
+_WORTH_A_REGION = 0.05  # of the model's FLOPs
 
 
-@dataclass(frozen=True)
-class Applied:
-    """The nodes of one op that one rewrite replaced."""
+class Rewritten(NamedTuple):
+    """An option, and the backend that would run it."""
 
-    rewrite: str
-    op: str
-    nodes: list[str]
+    option: Option
+    device: int
 
 
-Choice = Mapping[Node, Option]
-RefusedParts = Mapping[Node, Mapping[str, Refusal]]  # for a node, the ops refused in its stead
+Choice = Mapping[Node, Rewritten]
 
 
 class Rewriter:
-    """Rewrites are for the first backend. A node that the user keeps from it is left alone.
+    """A node that the user keeps from a backend is not rewritten for it.
 
-    They always start from the planner's own model, so that a later answer can undo one.
+    Rewrites always start from the planner's own model, so that a later answer can undo one.
     """
 
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
-        self._rewrites = planner.job.rewrites
-        self._ops = {op for rewrite in self._rewrites for op in rewrite.ops}
-        self._refused_parts: dict[Node, dict[str, Refusal]] = {}
+        # For each backend and node, the new nodes that were refused in its stead.
+        self._refused_parts: list[dict[Node, dict[object, Refusal]]] = [{} for _ in planner.claims]
+        self._found: dict[bool, dict[Node, list[Rewritten]]] = {}
         self._outcomes: dict[frozenset[Kind], Placement] = {}
         self._known = 0, 0  # how many refusals its options rest on
         self._twin: Rewriter | None = None  # with refined types
 
     def choose(self) -> Choice:
-        """The rewrites that save a region of the draft."""
-        return self._best_within_bounds(self.planner.draft, ())[1] if self._options else {}
+        """The rewrites that improve the draft."""
+        return self._best_within_bounds(self.planner.draft, ())[1]
 
     def apply(self, chosen: Choice) -> Planner:
         """A planner for the rewritten model."""
         job = self.planner.job
         if not chosen:
             return self.planner
-        model = edited(job.model, {node: option.nodes for node, option in chosen.items()})
-        origins = {new.name: node.name for node, option in chosen.items() for new in option.nodes}
-        planner = Planner(replace(job, model=model, steering=job.steering.inherited(origins)))
+        model = edited(job.model, {node: way.option.nodes for node, way in chosen.items()})
+        origins = _origins(chosen)
+        steering = job.steering.inherited({new: node.name for new, node in origins.items()})
+        # Or an earlier backend would take some of the parts.
+        homes = {n: job.backends[d] for n, node in origins.items() if (d := chosen[node].device)}
+        steering = replace(steering, assigned={**steering.assigned, **homes})
+        model = tidied(model, job.model, steering.cuts)
+        planner = Planner(replace(job, model=model, steering=steering))
         planner.learn_from(self.planner, lambda name: name not in origins)
         return planner.with_enough_types()
 
@@ -81,18 +71,18 @@ class Rewriter:
         A node may have been refused only for its new neighbours. So where others than the new nodes
         were, the backends are asked about the regions of the model as it was.
         """
-        origins = {new.name: node for node, option in chosen.items() for new in option.nodes}
-        refused = rewritten.claims[0].region_refusals
-        for name in refused.keys() & origins.keys():
-            op = rewritten.model.nodes[name].op
-            self._refused_parts.setdefault(origins[name], {}).setdefault(op, refused[name])
+        origins, model = _origins(chosen), rewritten.model
+        for claims, parts in zip(rewritten.claims, self._refused_parts, strict=True):
+            for name in claims.region_refusals.keys() & origins.keys() & model.nodes.keys():
+                kind, why = signature(model, model.nodes[name]), claims.region_refusals[name]
+                parts.setdefault(origins[name], {}).setdefault(kind, why)
         if chosen and rewritten.lessons(origins) > self.planner.lessons(origins):
             while not self.planner.confirm(self.planner.regions()):
                 pass
-        known = self.planner.lessons(), sum(map(len, self._refused_parts.values()))
-        if known != self._known:
+        refused = sum(len(each) for parts in self._refused_parts for each in parts.values())
+        if (known := (self.planner.lessons(), refused)) != self._known:
             self._known = known
-            vars(self).pop("_options", None)
+            self._found.clear()
 
     def outcome(self, ignored_refusals: frozenset[Kind]) -> Placement:
         """The placement that `transform` would reach if the backends did not refuse these kinds."""
@@ -111,114 +101,120 @@ class Rewriter:
             self._twin._refused_parts = self._refused_parts
         return self._twin
 
-    @cached_property
-    def _options(self) -> dict[Node, list[Option]]:
-        draft, first = self.planner.draft, self.planner.claims[0]
-        later = (node for group in draft.groups if draft.devices[group[0]] for node in group)
-        lacking = [
-            node
-            for node in (*draft.refusals, *later)
-            if node.op in self._ops and not first.is_steered(node) and first.why_not(node)
-        ]
-        if not lacking:
-            return {}
-        model = self.planner.model
-        return self._find(model, lacking, self._refused_parts, fresh_names(model), _DEPTH)
+    def _options(self, *, with_needs: bool) -> dict[Node, list[Rewritten]]:
+        """The options of each node, for the backends before the one that has it."""
+        if with_needs not in self._found:
+            planner, found = self.planner, dict[Node, list[Rewritten]]()
+            draft, names = planner.draft, None
+            homes = {n: d for g in draft.groups if (d := draft.devices[g[0]]) for n in g}
+            homes |= dict.fromkeys(draft.refusals, len(planner.claims))
+            ops = {op for each in planner.job.rewrites for op in (*each.ops, *each.removes)}
+            for claims in planner.claims:
+                lacking = [
+                    node
+                    for node, home in homes.items()
+                    if node.op in ops
+                    and home > claims.device
+                    and all(way.option.needs for way in found.get(node, ()))
+                    and not claims.is_steered(node)
+                    and claims.why_not(node)
+                ]
+                if not lacking:
+                    continue
+                names = names or fresh_names(planner.model)
+                finder = Finder(
+                    planner.job.rewrites,
+                    self._judge(claims),
+                    None if with_needs else claims.known_ops,
+                )
+                refused = self._refused_parts[claims.device]
+                for node, options in finder.options(planner.view, lacking, refused, names).items():
+                    free = (
+                        o for o in options if not any(map(claims.is_steered, (node, *o.covers)))
+                    )
+                    found.setdefault(node, []).extend(Rewritten(o, claims.device) for o in free)
+            self._found[with_needs] = found
+        return self._found[with_needs]
 
-    def _find(
-        self, model: Model, nodes: list[Node], refused: RefusedParts, names: Names, depth: int
-    ) -> dict[Node, list[Option]]:
-        """Try the rewrites on a model of these nodes alone, which is much quicker than the whole."""
-        nodes = in_order(nodes)
-        part = subgraph_of(model, nodes, outputs=[name for node in nodes for name in node.writes])
-        small = inferred(part.skeleton, part.weights)
-        seen = replace(self.planner.view, model=small).nodes
-        options: dict[Node, list[Option]] = {}
-        for rewrite in self._rewrites:
-            pending = (
-                n for n in nodes if n.op in rewrite.ops and all(o.needs for o in options.get(n, ()))
-            )
-            drafts = {n: draft for n in pending if (draft := rewrite.draft(seen[n.name], names))}
-            if not drafts:
-                continue
-            trial = edited(small, {small.nodes[n.name]: draft for n, draft in drafts.items()})
-            claims = Planner(replace(self.planner.job, model=trial)).claims[0]
-            parts = {node: trial.named(new.name for new in draft) for node, draft in drafts.items()}
-            known = {new: refused.get(node, {}) for node in parts for new in parts[node]}
-            lacking = {
-                new: why
-                for new in known
-                if not new.constant and (why := claims.why_not(new) or known[new].get(new.op))
-            }
-            again = [n for n in lacking if n.op in self._ops and lacking[n].code is not Code.DENIED]
-            nested = (
-                self._find(trial, again, known, names, depth - 1) if again and depth > 1 else {}
-            )
-            for node, inner in parts.items():
-                options.setdefault(node, []).extend(_ways(rewrite.name, inner, lacking, nested))
-        return options
+    def _judge(self, like: Claims) -> Callable[[View], Callable[[Node], Refusal | None]]:
+        job = self.planner.job
+        return lambda view: (
+            Claims(like.backend, like.device, view, job.steering, job.strict).why_not
+        )
 
     def _best_within_bounds(
         self, plain: Placement, ignored: Collection[Kind]
     ) -> tuple[Placement, Choice]:
         """The user's bounds on regions apply last, or they would hide what a rewrite joins."""
+        if not (usable := self._usable(ignored)):
+            return plain, {}
         if not self.planner.job.steering.bounds:
-            return self._best(plain, ignored)
-        chosen = self._best(self.planner.place(ignored, bounded=False), ignored)[1]
-        bounded = self.planner.place(ignored, chosen)
+            return self._best(plain, usable, ignored)
+        chosen = self._best(self.planner.place(ignored, bounded=False), usable, ignored)[1]
+        bounded = self.planner.place(ignored, _granted(chosen))
         return bounded, {node: way for node, way in chosen.items() if node not in bounded.refusals}
 
-    def _best(self, plain: Placement, ignored: Collection[Kind]) -> tuple[Placement, Choice]:
-        """The best placement in which rewritten nodes count as taken, and the rewrites it needs."""
-        first = self.planner.claims[0]
-        usable = {
-            node: option
-            for node, options in self._options.items()
-            for option in reversed(options)
-            if option.needs.issubset(ignored) and first.why_not(node, ignored)
+    def _usable(self, ignored: Collection[Kind]) -> Choice:
+        return {
+            node: way
+            for node, ways in self._options(with_needs=bool(ignored)).items()
+            for way in reversed(ways)
+            if way.option.needs.issubset(ignored)
+            and self.planner.claims[way.device].refusals([node, *way.option.covers], ignored)
         }
 
-        def place(nodes: Collection[Node]) -> Placement:
-            return self.planner.place(ignored, nodes, bounded=False)
+    def _best(
+        self, plain: Placement, usable: Choice, ignored: Collection[Kind]
+    ) -> tuple[Placement, Choice]:
+        """The best placement in which rewritten nodes count as taken, and the rewrites it needs.
 
-        if not usable or len(plain.groups) < 2:
-            return plain, {}
-        chosen, best = set(usable), place(usable)
-        for op in sorted({node.op for node in usable}):
-            fewer = {node for node in chosen if node.op != op}
-            if fewer and len((other := place(fewer)).groups) <= len(best.groups):
-                chosen, best = fewer, other
-        inner = {node for group in best.groups for node in _enclosed(group, chosen)}
-        if inner != chosen:
-            best = place(inner)
-        if len(best.groups) >= len(plain.groups):
-            return plain, {}
-        return best, {node: usable[node] for node in inner}
+        It starts from those that join regions, and adds the others by op where they cost none.
+        """
+
+        def place(nodes: Collection[Node]) -> Placement:
+            granted = _granted({node: usable[node] for node in nodes})
+            return self.planner.place(ignored, granted, bounded=False) if nodes else plain
+
+        every = place(usable)
+        chosen, best = set(usable), every
+        if len(every.groups) > 1:
+            granted = set(_granted(usable))
+            chosen &= {node for group in every.groups for node in _enclosed(group, granted)}
+            best = place(chosen) if len(chosen) < len(usable) else every
+            if len(best.groups) > len(plain.groups):
+                chosen, best = set(), plain
+            if self._is_better(every, best, usable.keys() - chosen):
+                chosen, best = set(usable), every
+            for op in sorted({node.op for node in usable.keys() - chosen}):
+                more = {node for node in usable.keys() - chosen if node.op == op}
+                if self._is_better(other := place(chosen | more), best, more):
+                    chosen, best = chosen | more, other
+        return best, {n: way for n, way in usable.items() if n in chosen and n not in best.refusals}
+
+    def _is_better(self, more: Placement, fewer: Placement, added: Collection[Node]) -> bool:
+        """Only a convolution or a product is worth a further region."""
+        if (extra := len(more.groups) - max(len(fewer.groups), 1)) <= 0:
+            return True
+        if not (added := [n for n in added if is_product(n) and n not in more.refusals]):
+            return False
+        flops = Costs.of(self.planner.model).flops_within
+        total = sum(map(flops, self.planner.model.graph.nodes))
+        return sum(map(flops, added)) > extra * _WORTH_A_REGION * total
 
 
 def applied(chosen: Choice) -> list[Applied]:
     """What the report says of a choice."""
-    names: dict[tuple[str, str], list[str]] = {}
-    for node in in_order(chosen):
-        names.setdefault((chosen[node].rewrite, node.op), []).append(node.name)
-    return [Applied(*key, nodes) for key, nodes in names.items()]
+    return Applied.grouped((chosen[node].option.rewrite, node) for node in in_order(chosen))
 
 
-def _ways(
-    rewrite: str, draft: list[Node], lacking: dict[Node, Refusal], nested: dict[Node, list[Option]]
-) -> Iterator[Option]:
-    """A draft as it stands, and with each choice of further rewrites for the ops that it lacks."""
-    choices: dict[Node, list[Option]] = {}
-    for node in draft:
-        needs = frozenset([(node.op, lacking[node])] if node in lacking else ())
-        every = [Option(rewrite, [node.proto], needs), *nested.get(node, ())]
-        choices[node] = [option for option in every if not option.needs][:1] or every
-    most = {node.op: len(found) for node, found in sorted(choices.items(), key=lambda i: len(i[1]))}
-    for picks in itertools.islice(itertools.product(*map(range, most.values())), _MOST_WAYS):
-        pick = dict(zip(most, picks, strict=True))
-        parts = [found[min(pick[node.op], len(found) - 1)] for node, found in choices.items()]
-        nodes = [new for part in parts for new in part.nodes]
-        yield Option(rewrite, nodes, frozenset().union(*(part.needs for part in parts)))
+def _granted(chosen: Choice) -> dict[Node, int]:
+    return {each: way.device for node, way in chosen.items() for each in (*way.option.covers, node)}
+
+
+def _origins(chosen: Choice) -> dict[str, Node]:
+    """For each new node, and each that goes with one, the node that was rewritten."""
+    new = {part.name: node for node, way in chosen.items() for part in way.option.nodes}
+    return {part.name: node for node, way in chosen.items() for part in way.option.covers} | new
 
 
 def _enclosed(region: Sequence[Node], rewritten: set[Node]) -> set[Node]:

@@ -28,7 +28,7 @@ class Steering:
     pinned: Mapping[str, str] = field(default_factory=dict)  # to a backend
     cuts: Collection[str] = ()
     bounds: Bounds = field(default_factory=dict)
-    converts_opset: bool = True
+    switched_off: Collection[str] = ()  # rewrites
     assigned: Mapping[str, Handle | None] = field(default_factory=dict)  # by `tune`
 
     def why_not(self, name: str, backend: Handle) -> Refusal | None:

@@ -15,20 +15,20 @@ from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.forking import delays_fork
 from onnxifi_py.gc_pause import gc_paused
 from onnxifi_py.model.contexts import context_sources
-from onnxifi_py.model.index import Model
-from onnxifi_py.model.ops import op_name, resolve_op
+from onnxifi_py.model.index import Model, Node
+from onnxifi_py.model.ops import is_denied, op_name, resolve_op
 from onnxifi_py.model.protos import all_nodes
 from onnxifi_py.model.read import Source, read
-from onnxifi_py.partition.claims import is_denied
 from onnxifi_py.partition.contrib import with_contrib_types
 from onnxifi_py.partition.options import Options, Words, listed
-from onnxifi_py.partition.planner import Job
+from onnxifi_py.partition.planner import Applied, Job
 from onnxifi_py.partition.result import Partition, partition
-from onnxifi_py.partition.steering import steer
+from onnxifi_py.partition.steering import Steering, steer
 from onnxifi_py.regions.engines import evaluate
+from onnxifi_py.rewrite.cleanup import changes_nothing, without_copies
 from onnxifi_py.rewrite.dequantizers import with_own_dequantizers
 from onnxifi_py.rewrite.library import bundled
-from onnxifi_py.rewrite.shapes import with_shapes
+from onnxifi_py.rewrite.shapes import with_shapes, with_static_shapes
 from onnxifi_py.rewrite.trt import lower_trt
 from onnxifi_py.rewrite.values import with_values
 from onnxifi_py.rewrite.zero_points import without_fp8_zero_points
@@ -55,8 +55,9 @@ def job_of(graph: Source, backends: Sequence[Handle], options: Options) -> Job:
         raise TypeError(f"There is no option {name!r}.{suggest(name, Options.__annotations__)}")
     if not backends:
         raise OnnxifiError("No backend was given. Name at least one, such as 'openvino'.")
-    offered = [*options.get("rewrites", ()), *backends[0].rewrites(), *bundled()]
-    names = {"opset", *(rewrite.name for rewrite in offered)}
+    own = (rewrite for backend in backends for rewrite in backend.rewrites())
+    offered = [*options.get("rewrites", ()), *own, *bundled()]
+    names = {"fuse", "opset", "simplify", *(rewrite.name for rewrite in offered)}
     allowed = _allowed(names, _split(options.get("no_rewrite")))
     model, denied = _prepare(graph, backends, _split(options.get("deny")))
     values = options.get("values") or {}
@@ -64,13 +65,36 @@ def job_of(graph: Source, backends: Sequence[Handle], options: Options) -> Job:
         with_values(model, values), options.get("shapes") or {}, always=bool(values)
     )
     steering = steer(model, [each.name for each in backends], options)
+    steering = replace(
+        steering, deny=denied, switched_off=names - allowed if allowed else {*names, "all"}
+    )
+    simple = _simplified(model, steering) if "simplify" in allowed else model
+    gone = (
+        node
+        for node in (model.nodes.values() if simple is not model else ())
+        if not node.constant and (node.name not in simple.nodes or simple.nodes[node.name].constant)
+    )
     return Job(
-        model,
+        simple,
         backends,
-        replace(steering, deny=denied, converts_opset="opset" in allowed),
+        steering,
         [rewrite for rewrite in offered if rewrite.name in allowed],
         options.get("strict", False),
+        Applied.grouped(("simplify", node) for node in gone),
     )
+
+
+def _simplified(model: Model, steering: Steering) -> Model:
+    """Fold shape arithmetic, and drop the nodes that change nothing and that the user has not named."""
+    folded = with_static_shapes(model)
+
+    def is_dropped(node: Node) -> bool:
+        if not changes_nothing(folded, node):
+            return False
+        is_steered = node.name in steering.pinned or node.name in steering.kept
+        return not (is_steered or is_denied(node.op, steering.deny))
+
+    return without_copies(folded, is_dropped, steering.cuts)
 
 
 def _prepare(graph: Source, backends: Sequence[Handle], deny: list[str]) -> tuple[Model, set[str]]:

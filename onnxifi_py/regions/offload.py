@@ -21,7 +21,7 @@ from onnxifi_py.regions.grouping import Grouper
 from onnxifi_py.regions.region import Region
 
 _BACKEND, _OPTIONS, _OPSET = "onnxifi.backend", "onnxifi.options", "onnxifi.opset"
-_SHAPES = "onnxifi.shapes"
+_SHAPES, _AVOIDED = "onnxifi.shapes", "onnxifi.avoided"
 _NODE_METADATA_IR_VERSION = 10
 # onnxruntime dies on these ops in a function unless the default is spelt out.
 _NEEDED_DEFAULTS = {
@@ -65,6 +65,8 @@ class _Wrapper:
                 call.metadata_props.add(key=_OPTIONS, value=options)
             if region.specializations is not None:
                 call.metadata_props.add(key=_SHAPES, value=json.dumps(region.specializations))
+            if region.avoided:
+                call.metadata_props.add(key=_AVOIDED, value=" ".join(sorted(region.avoided)))
             if region.opset:
                 call.metadata_props.add(key=_OPSET, value=str(region.opset))
             members = model.named(region.members)
@@ -147,6 +149,7 @@ def unwrap(model: Model, offloaded: Sequence[Offloaded]) -> list[Region]:
         if members := in_order(node for node in nodes - placed if not node.constant):
             placed.update(members)
             copies = frozenset(node.name for node in nodes.difference(members))
-            region = Region(backend, options, None, opset, copies, shapes)
+            avoided = frozenset(entry.metadata.get(_AVOIDED, "").split())
+            region = Region(backend, options, None, opset, copies, shapes, avoided)
             regions.append(region.with_members(model, members))
     return regions

@@ -28,6 +28,7 @@ class Region:
     opset: int | None = None  # that its backend needs, if that is not the model's
     copies: frozenset[str] = frozenset()  # weight-only nodes that the backend takes
     specializations: Sequence[Signature] | None = None  # None: for the shapes that keep coming
+    avoided: frozenset[str] = frozenset()  # the ops and rewrites that the user keeps out of it
     members: Sequence[str] = ()  # its nodes, all of one graph, in topological order
     nodes: list[str] = field(default_factory=list)  # those that users count, in bodies too
     inputs: list[str] = field(default_factory=list)

@@ -51,6 +51,13 @@ def _not_shipped(part: Partition) -> list[str]:
 def advice(part: Partition, *, fixes: bool) -> list[str]:
     """Sentences on what would give fewer or better regions."""
     lines = []
+    if fixes and any(
+        min(b.regions_saved, b.flops_gained, b.bytes_removed) < 0 for b in part.blockers
+    ):
+        lines.append(
+            "A negative figure is a cost: the nodes around these stay behind, so taking only these "
+            "adds a region, or moves a cut to a larger tensor"
+        )
     steps = part.fixes if fixes else []
     for fix in steps:
         ops = "this op" if len(fix.ops) == 1 else f"these {len(fix.ops)} ops"
@@ -100,7 +107,8 @@ def _blockers(part: Partition) -> list[str]:
         rows,
         "<>>>><",
     )
-    return [*lines, *_more(len(part.blockers) - len(rows), "more blocker")] if rows else []
+    lines += _more(len(part.blockers) - len(rows), "more blocker")
+    return lines if rows else []
 
 
 def why_report(answers: Sequence[Why]) -> str:

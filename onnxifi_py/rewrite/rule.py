@@ -5,31 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-import onnx
 import onnx_ir as ir
 
 from onnxifi_py.errors import OnnxifiError, gist
 from onnxifi_py.model.edit import Tape
 from onnxifi_py.model.protos import Names
 
-Results = str | Sequence[str] | None
+Results = str | ir.Value | Sequence[str | ir.Value] | None
 
 
 @dataclass(frozen=True)
 class Rewrite:
-    """Another way to compute one node, used where a backend lacks the node and that saves a region.
+    """Another way to compute one node, used where a backend lacks the node.
 
     `write(node, tape)` adds nodes by calling `tape(op, *inputs, **attributes)`, and returns the name
     of each result, or None if it does not apply. The new nodes must compute the same.
+    It is also tried where the node is the only reader of a refused one with an op that it `removes`.
     """
 
     name: str
     ops: Collection[str]
     write: Callable[[ir.Node, Tape], Results]
+    removes: Collection[str] = ()
 
-    def draft(self, node: ir.Node, names: Names) -> list[onnx.NodeProto] | None:
-        """The nodes that would take the node's place. The last has its name."""
-        tape = Tape(names, str(node.name), node.graph.opset_imports[""] if node.graph else 0)
+    def draft(self, node: ir.Node, names: Names, opset: int) -> Tape | None:
+        """The nodes that would take the node's place. The last that is not set aside has its name."""
+        tape = Tape(names, str(node.name), opset)
         try:
             written = self.write(node, tape)
         except Exception as error:
@@ -39,7 +40,8 @@ class Rewrite:
             ) from error
         if written is None:
             return None
-        results = [written] if isinstance(written, str) else list(written)
+        several = [written] if isinstance(written, str | ir.Value) else written
+        results = [each if isinstance(each, str) else str(each.name) for each in several]
         if any(value.name for value in node.outputs[len(results) :]):
             return None
         given = {name for new in tape.nodes for name in new.output}
@@ -52,5 +54,6 @@ class Rewrite:
         for new in tape.nodes:
             for ports in (new.input, new.output):
                 ports[:] = [renamed.get(name, name) for name in ports]
-        tape.nodes[-1].name = str(node.name)
-        return tape.nodes
+        main = (n for n in reversed(tape.nodes) if n.input and n.name not in tape.set_aside)
+        next(main, tape.nodes[-1]).name = str(node.name)
+        return tape

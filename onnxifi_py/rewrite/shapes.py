@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import onnx
@@ -28,6 +29,7 @@ from onnxifi_py.model.types import (
     shape_text,
 )
 from onnxifi_py.progress import announce
+from onnxifi_py.rewrite.cleanup import without_dead_code
 
 Shapes = Mapping[str, Sequence[int]]
 _MOST_FOLDED = 128  # elements
@@ -56,15 +58,7 @@ def with_shapes(model: Model, shapes: Shapes, *, always: bool = False) -> Model:
         for value in (value for value in proto.graph.input if inputs.get(value.name) is not None):
             element = value.type.tensor_type.elem_type
             value.type.CopyFrom(onnx.helper.make_tensor_type_proto(element, inputs[value.name]))
-        for graph in all_graphs(proto.graph):  # their open sizes may now contradict the inputs
-            refill(
-                graph.value_info,
-                (
-                    v
-                    for v in graph.value_info
-                    if "::" in getattr(model.producer.get(v.name), "op", "")
-                ),
-            )
+        _forget_declarations(model, proto)  # their open sizes may now contradict the inputs
 
     model = edited(
         model, _checks(model, {n: s for n, s in wanted.items() if n not in declared}), declare
@@ -82,7 +76,33 @@ def with_shapes(model: Model, shapes: Shapes, *, always: bool = False) -> Model:
         ):
             value.type.CopyFrom(folder.types[value.name])
 
-    return edited(model, folder.replacements, declare_outputs)
+    return without_dead_code(edited(model, folder.replacements, declare_outputs), model)
+
+
+def with_static_shapes(model: Model) -> Model:
+    """With its shape arithmetic folded, if its inputs are static. Its ports stay as they are."""
+    if not all(is_static(model.types[name]) for name in model.graph.inputs):
+        return model
+    if all(
+        node.op not in ("Shape", "Size")
+        and all(is_static(model.types.get(n, UNKNOWN)) for n in node.writes)
+        for node in model.nodes.values()
+    ):
+        return model
+    trusted = model
+    if any(graph.value_info for graph in all_graphs(model.proto.graph)):  # which may be stale
+        trusted = edited(model, {}, partial(_forget_declarations, model))
+    folder = _Folder(trusted)
+    folder.visit(trusted.graph)
+    replacements = {model.nodes[node.name]: new for node, new in folder.replacements.items()}
+    return without_dead_code(edited(model, replacements), model)
+
+
+def _forget_declarations(model: Model, proto: onnx.ModelProto) -> None:
+    """Of inner values, unless they come from an op that onnx does not know."""
+    for graph in all_graphs(proto.graph):
+        givers = ((value, model.producer.get(value.name)) for value in graph.value_info)
+        refill(graph.value_info, (value for value, giver in givers if giver and "::" in giver.op))
 
 
 def _checked(model: Model, name: str, shape: Sequence[int]) -> tuple[int, ...]:
@@ -162,7 +182,10 @@ class _Folder:
                 self._valid = valid
             if node.is_literal or node.proto.domain or len(node.writes) == 0:
                 continue
-            self._infer(node)
+            if graph is not self._model.graph or not all(
+                is_static(self.types.get(n, UNKNOWN)) for n in node.writes
+            ):
+                self._infer(node)
             if (value := self._value(node)) is not None:
                 tensor = self._values[node.writes[0]] = numpy_helper.from_array(
                     value, node.writes[0]

@@ -27,6 +27,7 @@ from onnxifi_py.runtime.offloaded import OffloadedPiece
 from onnxifi_py.runtime.policy import Policy
 from onnxifi_py.runtime.program import Program, Step
 from onnxifi_py.runtime.residence import Residence
+from onnxifi_py.runtime.respelling import compilable_forms, respelt
 from onnxifi_py.wording import count
 
 
@@ -141,12 +142,17 @@ class Builder:
                 return "an earlier session found it wrong there", culprits
             return piece
 
+        forms = self._context.forms
+
         def fails(nodes: Group) -> str | None:
-            return why_not_compiled(
-                backend, lambda: region.with_members(model, nodes).subgraph(model)
-            )
+            part = region.with_members(model, nodes)
+            return why_not_compiled(backend, lambda: respelt(part.subgraph(model), forms, backend))
 
         at_fault = blame(model, model.named(region.members), backend, fails, reason)
+        untried = [node for node in at_fault if node.name not in forms]
+        if found := compilable_forms(model, region, backend, untried):
+            forms |= found
+            return self._compile(region, backend, alone)
         return "cannot compile that", {node.name: why for node, why in at_fault.items()}
 
     def _holds_region(self, node: Node) -> bool:

@@ -237,6 +237,7 @@ class OffloadedPiece:
             "first_node": self.region.members[0],
             "nodes": len(self.region.nodes),
             "offloaded": self.offloaded,
+            "rewritten": [name for name in self._context.forms if name in self.region.members],
             "runs": self.runs,
             "fallback_runs": self.fallback_runs,
             "reason": self.reason,

@@ -72,15 +72,23 @@ EVERY = {"wide", "given", "leaky", "half", "back", "flat"}
     [
         ("", set(), ""),
         ("static_shapes = true", EVERY, "dynamic shape"),
-        ('types = ["float32"]', {"half", "back"}, "type float16 is not allowed"),
+        ('types = ["float32"]', {"half", "back"}, "a tensor is float16; only float32 is taken"),
         ('types = ["float"]\n[op.Cast]\ntypes = ["f32", "FLOAT16"]', set(), ""),
         ("[op.Reshape]\nmax_rank = 3", {"flat"}, "rank 4, limit 3"),
         ("max_dim = 64", {"flat"}, "a dimension is over 64"),
         ('[op.Conv]\nconstant = ["W"]', {"given"}, "input W is not constant"),
         ("[op.Conv]\nconstant = 1", {"given"}, "input W is not constant"),
-        ("[op.Conv]\nattributes.pads = { max = 0 }", {"wide"}, "pads=[1, 1, 1, 1] is not allowed"),
+        (
+            "[op.Conv]\nattributes.pads = { max = 0 }",
+            {"wide"},
+            "pads is [1, 1, 1, 1]; only up to 0 is taken",
+        ),
         ("[op.Conv]\nattributes.pads = [[1, 1, 1, 1]]", set(), ""),
-        ("[op.Conv]\nattributes.group = [2, 4]", {"wide", "given"}, "group=1 is not allowed"),
+        (
+            "[op.Conv]\nattributes.group = [2, 4]",
+            {"wide", "given"},
+            "group is 1; only 2 or 4 is taken",
+        ),
         ("attributes.alpha = 0.1", set(), ""),
     ],
 )
@@ -106,20 +114,24 @@ def test_a_profiles_regions_run_without_its_file():
     [
         ("nnapi", "y = Conv(x, w)", None),
         ("nnapi", "y = Conv(x, x)", "input W is not constant"),
-        ("nnapi", "y = GlobalMaxPool(m)", "input X has rank 2, not 4"),
+        ("nnapi", "y = GlobalMaxPool(m)", "input X has rank 2; only 4 is taken"),
         ("nnapi", "y = Gemm<transB=1>(m, m)", None),
-        ("nnapi", "y = Gemm(m, m)", "input B is not constant, and transB=0 is not allowed"),
+        (
+            "nnapi",
+            "y = Gemm(m, m)",
+            "input B is not constant; or else transB is 0; only 1 is taken",
+        ),
         ("nnapi", "y = Gather(m, i)", None),
         (
             "nnapi",
             "y = Gather(m, j)",
-            "input indices is not constant, and input indices is not int32",
+            "input indices is not constant; or else input indices is int64; only int32 is taken",
         ),
         ("nnapi", "p = Constant<value_ints=[0, 1, 0, 0]>() y = Pad(m, p)", None),
         (
             "nnapi",
             "p = Constant<value_ints=[0, -1, 0, 0]>() y = Pad(m, p)",
-            "input pads is out of range",
+            "input pads is out of range; only 0 or more is taken",
         ),
         ("nnapi", "y = Relu(open)", "dynamic shape"),
         ("coreml", "y = Relu(open)", None),
@@ -127,14 +139,16 @@ def test_a_profiles_regions_run_without_its_file():
         (
             "coreml",
             "y = ConvTranspose<output_shape=[2, 2]>(x, w)",
-            "output_shape=[2, 2] is not allowed",
+            "output_shape is [2, 2]; it must be absent",
         ),
     ],
 )
 def test_the_bundled_profiles_hold_their_sources_limits(name, body, reason):
     ports = "float[1, 4, 2, 2] x, float[2, 2] m, int32[1] i, int64[1] j, float[N] open"
     model = with_weights(parse(f"g ({ports}) => (float[] y) {{ {body} }}"), w=normal(4, 4, 1, 1))
-    assert [left.reason for left in transform(model, name).fallback] == [reason] * bool(reason)
+    assert [left.reason for left in transform(model, name, no_rewrite="all").fallback] == [
+        reason
+    ] * bool(reason)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +175,7 @@ def test_the_bundled_profiles_hold_their_sources_limits(name, body, reason):
 def test_the_bundled_profiles_follow_the_builders_not_the_tables(name, ports, body, taken):
     model = parse(f"g ({ports}) => ({ports.partition('[')[0]}[] y) {{ {body} }}")
     model = with_weights(model, w=normal(2, 2), v=np.ones(2, np.float32), ones=np.ones(2, np.int64))
-    assert bool(placed(transform(model, name))) == taken
+    assert bool(placed(transform(model, name, no_rewrite="all"))) == taken
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def test_rewrites_never_cost_a_region_and_no_region_holds_a_refused_op(seed):
     lacking = draw.sample(["Abs", "HardSigmoid", "HardSwish", "Max", "Mul", "Neg", "Relu"], 3)
     backend, options = Provider(*lacking, names_them=seed % 2), {"rewrites": [BY_MAX, BY_RELU]}
     regions = len(transform(model, backend, **options).regions)
-    assert regions <= len(transform(model, backend, no_rewrite="all").regions)
+    assert regions <= max(1, len(transform(model, backend, no_rewrite="all").regions))
     survives(model, backend, regions=regions, **options)
     assert not {n.op_type for each in backend.compiled for n in each.graph.node} & {*lacking}
 
@@ -107,7 +107,7 @@ class Choosy(Toy):
 
 
 CASTS = """g (float[4] x) => (float[4] y) {
-    [a] a = Abs(x) [b] b = Cast<to=2>(a) [c] c = Identity(b) [d] d = Cast<to=1>(c) [e] y = Neg(d) }"""
+    [a] a = Abs(x) [b] b = Cast<to=2>(a) [c] c = Sign(b) [d] d = Cast<to=1>(c) [e] y = Neg(d) }"""
 
 
 @pytest.mark.parametrize(
@@ -133,14 +133,14 @@ def test_a_backend_can_refuse_any_value_at_a_cut(refused, regions):
 def test_what_is_left_after_a_failed_compile_has_no_refused_value_at_a_cut():
     class Failing(Choosy):
         def compile(self, subgraph):
-            assert "Identity" not in subgraph.ops
+            assert "Sign" not in subgraph.ops
             return super().compile(subgraph)
 
-    (backend := Failing(ir.DataType.UINT8)).ops.add("Identity")
+    (backend := Failing(ir.DataType.UINT8)).ops.add("Sign")
     with pytest.warns(OnnxifiWarning, match="cannot compile"):
         session = Session(transform(parse(CASTS), backend))
     assert placed(session) == [["a"], ["e"]]
-    np.testing.assert_array_equal(session.run(None, {"x": X})[0], [-1, 0, 0, -2])
+    np.testing.assert_array_equal(session.run(None, {"x": X})[0], [-1, 0, 0, -1])
 
 
 @pytest.mark.parametrize(

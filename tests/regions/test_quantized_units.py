@@ -30,7 +30,7 @@ def test_an_integer_only_device_takes_units_and_no_floats(model):
     npu = profile("Conv Sigmoid", 'quantized = true\ntypes = ["int8"]')
     assert reasons(survives(model, npu, FEED, regions=1)) == {"last": "it is not quantised"}
     unsigned = profile("Conv Sigmoid", 'quantized = true\ntypes = ["uint8"]')
-    assert reasons(transform(model, unsigned))["conv"] == "type int8 is not allowed"
+    assert reasons(transform(model, unsigned))["conv"] == "a tensor is int8; only uint8 is taken"
 
 
 def test_a_stop_after_an_op_takes_its_unit_along(model):

@@ -48,11 +48,11 @@ def sandwich(middle, opset=20, shape="2,3,4"):
 @pytest.mark.parametrize(
     ("rewrite", "middle", "opset", "extra"),
     [
-        ("definition", "b = HardSwish(a)", 20, ""),
-        ("definition", "b = Gelu(a)", 20, ""),
-        ("definition", 'b = Gelu<approximate="tanh">(a)', 20, "Pow"),
-        ("definition", "b = Softmax<axis=1>(a)", 13, "ReduceMax ReduceSum Exp"),
-        ("definition", "b = LeakyRelu(a)", 20, "Less Where"),
+        ("activation", "b = HardSwish(a)", 20, ""),
+        ("activation", "b = Gelu(a)", 20, ""),
+        ("activation", 'b = Gelu<approximate="tanh">(a)', 20, "Pow"),
+        ("definition", "b = Softmax(a)", 13, "ReduceMax ReduceSum Exp"),
+        ("activation", "b = LeakyRelu(a)", 20, "Less Where"),
         ("layer-norm", "b = LayerNormalization<axis=1, epsilon=0.1>(a, w, v)", 17, ""),
         ("layer-norm", "b = LayerNormalization(a, w)", 20, ""),
         ("layer-norm", "b = SimplifiedLayerNormalization(a, w)", 13, ""),
@@ -98,10 +98,23 @@ def test_a_rewrite_joins_two_regions_and_can_be_switched_off(rewrite, middle, op
     ]
 
 
-def test_only_where_it_saves_a_region():
-    model = chain("HardSwish", "Relu", "HardSwish", "Relu", "HardSwish", "Abs", "Relu")
-    part = survives(model, Toy(*BASIC), regions=2)
-    assert [applied.nodes for applied in part.rewrites] == [["n2"]]
+def test_only_where_it_costs_no_region():
+    model = chain("Softsign", "Relu", "HardSwish", "Relu", "Sin", "Elu", "Sin", "Relu")
+    part = survives(model, Toy(*BASIC, "Exp", "Min"), regions=2)
+    assert [applied.nodes for applied in part.rewrites] == [["n0"], ["n2"]]
+
+
+def test_a_product_is_worth_a_region_of_its_own():
+    fused = 'c = Sin(a) d = com.microsoft.FusedConv<activation="Relu">(c, k) b = Sin(d)'
+    part = survives(sandwich(fused), Toy("Neg", "Conv", "Relu"), FEED, regions=3)
+    assert [left.op for left in part.fallback] == ["Sin", "Sin"]
+    assert survives(chain("HardSwish"), Toy(*BASIC), regions=1).totals.share == 1
+
+
+def test_rewrites_serve_a_later_backend_too():
+    (second := Toy("HardSigmoid", "Mul")).name = "second"
+    part = survives(chain("HardSwish"), [Toy("Mul"), second], regions=1)
+    assert (part.regions[0].backend, part.fallback) == ("second", [])
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,8 @@ def prevent_wrong_fusions(model: Any, rounded_later: Sequence[bool]) -> None:
             host = next((hosts[source] for source in sources if source in hosts), None)
             fixed = [source in constants for source in sources]
             scales = (kind in _ARITHMETIC or kind == "PRelu") and any(fixed)
+            if scales and kind == "Multiply":
+                _align_factor(op, fixed.index(True), constants)
             if scales and _separate_constant(op, fixed.index(True), host):
                 continue
             if host and (fixed.count(False) == 1 or kind == "Add"):
@@ -94,6 +96,15 @@ def _keep_factor_out(op: Any, constants: set[int]) -> None:
         for value in source.input_values()
     ):
         _block(op, 0)
+
+
+def _align_factor(op: Any, position: int, constants: set[int]) -> None:
+    """As the slope of a PRelu that is spelt out, a vector would be applied to the second axis."""
+    factor, full = op.input_value(position), rank(op.output(0))
+    if rank(factor) == 1 < full and _varying_axes(factor, full):
+        aligned = ops.unsqueeze(factor, np.arange(full - 1))
+        op.input(position).replace_source_output(aligned.output(0))
+        constants.add(aligned.get_instance_id())
 
 
 def _separate_constant(op: Any, position: int, host: str | None) -> bool:

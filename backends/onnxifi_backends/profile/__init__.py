@@ -42,7 +42,10 @@ class Profile(Simulator):
         """The fallback takes any value, so only the profile's own limit counts."""
         if self._rules.port_types is None or value.dtype in self._rules.port_types:
             return None
-        return f"a tensor of {type_name(value.dtype)}" if value.dtype else "a value of unknown type"
+        if not value.dtype:
+            return "a value of unknown type"
+        taken = " or ".join(sorted(map(type_name, self._rules.port_types)))
+        return f"a tensor of {type_name(value.dtype)} (only {taken} is taken)"
 
 
 class Nnapi(Profile):

@@ -28,14 +28,14 @@ class Operand:
         """Each limit that the value breaks."""
         rank = "unknown" if value.shape is None else len(value.shape)
         if self.ranks and rank not in self.ranks:
-            yield f"input {label} has rank {rank}, not {' or '.join(map(str, self.ranks))}"
+            yield f"input {label} has rank {rank}; {_taken([*self.ranks])}"
         if self.types and value.dtype not in self.types:
-            yield f"input {label} is not {' or '.join(sorted(map(type_name, self.types)))}"
+            yield f"input {label} is {_wrong_type(value, self.types)}"
         if self.bounds and value.const_value is None:
             yield f"input {label} is not constant"
         numbers = value.const_value.numpy() if self.bounds and value.const_value is not None else ()
         if not _allows(self.bounds, np.ravel(numbers).tolist()):
-            yield f"input {label} is out of range"
+            yield f"input {label} is out of range; {_taken(self.bounds)}"
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Rule:
         for name, allowed in self.attributes.items():
             value = attribute(node, name)
             if value is not None and not _allows(allowed, value):
-                yield f"{name}={list(value) if isinstance(value, tuple) else value} is not allowed"
+                yield f"{name} is {_text(value)}; {_taken(allowed)}"
         formals = _formal_inputs(node)
         for index, value in enumerate(node.inputs):
             formal = formals[min(index, len(formals) - 1)] if formals else None
@@ -90,7 +90,10 @@ class Rule:
         reasons = [choice.why_not(node) for choice in self.either]
         if reasons and all(reasons):
             is_open = any(reason and reason.code == "open-shape" for reason in reasons)
-            yield Refusal(", and ".join(map(str, reasons)), "open-shape" if is_open else "limit")
+            yield Refusal(
+                "; or else ".join(dict.fromkeys(map(str, reasons))),
+                "open-shape" if is_open else "limit",
+            )
 
     def _in_words(self) -> str:
         said = [f"{name}={value}" for name, value in self.attributes.items()]
@@ -130,7 +133,7 @@ class Rule:
 
     def _tensor_objections(self, value: ir.Value) -> Iterator[str]:
         if self.types is not None and value.dtype not in self.types:
-            yield f"type {type_name(value.dtype) if value.dtype else 'unknown'} is not allowed"
+            yield f"a tensor is {_wrong_type(value, self.types)}"
         shape = value.shape
         if self.static_shapes and (shape is None or not shape.is_static()):
             yield Refusal("dynamic shape", "open-shape")
@@ -147,6 +150,31 @@ class Rule:
 def type_name(dtype: ir.DataType) -> str:
     """An element type as profiles spell it."""
     return "string" if dtype == ir.DataType.STRING else dtype.numpy().name
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(_text, value))}]"
+    return str(np.float32(value)).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def _taken(allowed: Any) -> str:
+    """What `_allows` allows, in words."""
+    if isinstance(allowed, dict):
+        low, high = (_text(allowed[end]) if end in allowed else "" for end in ("min", "max"))
+        if low != high:
+            span = (
+                f"{low} to {high}" if low and high else f"{low} or more" if low else f"up to {high}"
+            )
+            return f"only {span} is taken"
+        allowed = low
+    choices = [*map(_text, allowed if isinstance(allowed, list) else [allowed])]
+    return f"only {' or '.join(choices)} is taken" if choices else "it must be absent"
+
+
+def _wrong_type(value: ir.Value, types: frozenset[ir.DataType]) -> str:
+    own = type_name(value.dtype) if value.dtype else "of unknown type"
+    return f"{own}; {_taken(sorted(map(type_name, types)))}"
 
 
 def _formal_inputs(node: ir.Node) -> Sequence[onnx.defs.OpSchema.FormalParameter]:

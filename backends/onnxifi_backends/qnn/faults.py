@@ -10,6 +10,9 @@ import onnx_ir as ir
 from onnxifi_py import Refusal, attribute
 
 Values = Sequence[ir.Value]
+_KEEP_VALUES = (
+    "Expand Flatten Gather Identity Reshape Slice Squeeze Tile Transpose Unsqueeze".split()
+)
 
 
 def why_wrong(node: ir.Node) -> Refusal | None:
@@ -33,7 +36,9 @@ def _of_values(node: ir.Node, operands: Values, results: Values) -> Iterator[str
     integers = [value for value in operands if value.dtype == ir.DataType.INT64]
     stored = [array for array in map(_stored, integers) if array is not None]
     is_large = node.op_type != "Slice" and any((a != a.astype(np.int32)).any() for a in stored)
-    if is_large or (integers and node.op_type in ("Add", "Sub", "Mul")):
+    if is_large or (
+        integers and node.op_type in ("Add", "Sub", "Mul") and _needs_all_bits(results[0])
+    ):
         yield "computes int64 in 32 bits"
     if node.op_type == "Cast" and _is_float(operands[0]) and not _is_float(results[0]):
         yield "drops the rounding of a cast to integers"
@@ -126,8 +131,7 @@ def _of_other_ops(node: ir.Node, operands: Values, results: Values) -> Iterator[
         case "Gather" if len(_sizes(results[0])) > 4:
             yield "fails when it runs a Gather with five axes"
         case "GatherElements" | "OneHot" | "ScatterElements":
-            indices = _stored(operands[node.op_type != "OneHot"])
-            if indices is None or (indices < 0).any():
+            if not _is_never_negative(operands[node.op_type != "OneHot"]):
                 yield "gets negative indices wrong"
 
 
@@ -141,6 +145,30 @@ def _stored(value: ir.Value) -> np.ndarray | None:
 
 def _is_float(value: ir.Value) -> bool:
     return value.dtype is not None and value.dtype.is_floating_point()
+
+
+def _needs_all_bits(value: ir.Value) -> bool:
+    """Whether an int64 is a result, or is brought back to a small range. An index is small anyway."""
+    pending, seen = [value], {value}
+    for each in pending:  # which grows
+        if each.is_graph_output() or any(n.op_type in ("Div", "Mod") for n in each.consumers()):
+            return True
+        later = {v for node in each.consumers() for v in node.outputs if v.dtype == each.dtype}
+        pending += later - seen
+        seen |= later
+    return False
+
+
+def _is_never_negative(indices: ir.Value) -> bool:
+    if (stored := _stored(indices)) is not None:
+        return not (stored < 0).any()
+    if (node := indices.producer()) is None:
+        return False
+    if node.op_type in _KEEP_VALUES and (source := node.inputs[0]):
+        return _is_never_negative(source)
+    return node.op_type in ("Abs", "ArgMax", "ArgMin") or (
+        node.op_type == "TopK" and indices.index() == 1
+    )
 
 
 def _has_several_scales(node: ir.Node) -> bool:

@@ -63,4 +63,4 @@ def _defined_ops() -> set[str]:
     return ops - {"Bernoulli", "ReduceLogSumExp", "Softplus"}
 
 
-DEFINITION = Rewrite("definition", _defined_ops(), _expand)
+REWRITES = [Rewrite("definition", _defined_ops(), _expand)]

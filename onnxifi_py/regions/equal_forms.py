@@ -1,0 +1,268 @@
+"""Find the ways in which a backend could compute the nodes that it refuses."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import onnx
+
+from onnxifi_py.backend.refusal import Code, Refusal
+from onnxifi_py.model.edit import fresh_names
+from onnxifi_py.model.index import Model, Node, in_order
+from onnxifi_py.model.inference import inferred, port
+from onnxifi_py.model.protos import Names, all_nodes
+from onnxifi_py.model.types import UNKNOWN, dims
+from onnxifi_py.model.units import quantized_units
+from onnxifi_py.model.view import View
+from onnxifi_py.rewrite.rule import Rewrite
+from onnxifi_py.rewrite.units import requantized
+
+_DEPTH = 3  # of rewrites within rewrites
+_MOST_WAYS = 32
+Kind = tuple[str, Refusal]  # an op, and a reason to refuse it
+Judge = Callable[[View], Callable[[Node], Refusal | None]]  # a backend's answers about a trial
+RefusedParts = Mapping[Node, Mapping[object, Refusal]]  # in a node's stead, by their `signature`
+
+
+@dataclass(frozen=True)
+class Option:
+    """One way to replace a node."""
+
+    rewrite: str
+    nodes: Sequence[onnx.NodeProto]
+    needs: frozenset[Kind] = frozenset()  # what the backend still lacks to run them
+    aside: frozenset[str] = frozenset()  # those that may stay on the host
+    leaves_some: bool = False  # whether any of those would
+    covers: Sequence[Node] = ()  # the nodes that go with it: its unit, and what it makes dead
+
+
+def signature(model: Model, node: Node) -> object:
+    """What a refusal of one new node is taken to hold for: its op, and its values' types and ranks."""
+    values = (*node.proto.input, *node.writes)
+    kinds = ((model.element_type(n), len(dims(model.types.get(n, UNKNOWN)) or ())) for n in values)
+    return node.op, *kinds
+
+
+@dataclass(frozen=True)
+class Finder:
+    """Tries rewrites on small models of the new nodes alone.
+
+    Drafts with an op outside `ops` are passed over, unless it can be rewritten in turn. Without
+    `ops` they are kept, with what they would need.
+    """
+
+    rewrites: Sequence[Rewrite]
+    judge: Judge
+    ops: Collection[str] | None = None
+    _rewritable: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._rewritable.update(op for rewrite in self.rewrites for op in rewrite.ops)
+
+    def options(
+        self, view: View, nodes: Collection[Node], refused: RefusedParts, names: Names | None = None
+    ) -> dict[Node, list[Option]]:
+        """For each node, its options up to the first that lacks nothing."""
+        names, nodes = names or fresh_names(view.model), set(nodes)
+        options: dict[Node, list[Option]] = {}
+        if own := [node for node in in_order(nodes) if node.op in self._rewritable]:
+            options = self._find(view, own, refused, names, ())
+        for rewrite in (rewrite for rewrite in self.rewrites if rewrite.removes):
+            before = (node for node in nodes if node.op in rewrite.removes)
+            readers = {r for n in before for r in n.graph.readers.get(n.writes[0], ())}
+            if others := [r for r in in_order(readers) if r.op in rewrite.ops and r not in nodes]:
+                for node, found in self._find(view, others, refused, names, (), [rewrite]).items():
+                    options.setdefault(node, []).extend(found)
+        return options
+
+    def _find(
+        self,
+        view: View,
+        nodes: list[Node],
+        refused: RefusedParts,
+        names: Names,
+        outer: tuple[str, ...],
+        only: Sequence[Rewrite] = (),
+    ) -> dict[Node, list[Option]]:
+        model, ops = view.model, {node.op for node in nodes}
+        quantizers = (r for n in nodes for v in n.writes for r in n.graph.readers.get(v, ()))
+        units = {unit[0]: unit[1:] for unit in quantized_units(model, quantizers)}
+        options: dict[Node, list[Option]] = {}
+        for rewrite in (
+            rewrite for rewrite in only or self.rewrites if not ops.isdisjoint(rewrite.ops)
+        ):
+            drafts = {}
+            for node in (node for node in nodes if node.op in rewrite.ops):
+                if all(option.needs for option in options.get(node, ())):
+                    tape = rewrite.draft(view.nodes[node.name], names, model.opsets[""])
+                    if tape and self._may_close(tape.nodes, tape.set_aside, outer):
+                        drafts[node] = Option(
+                            rewrite.name, tape.nodes, aside=frozenset(tape.set_aside)
+                        )
+            if not drafts:
+                continue
+            trial = _trial(model, drafts, units)
+            if quantized := [node for node in drafts if node in units]:
+                drafts |= {node: _requantized(trial, drafts[node], names) for node in quantized}
+                trial = _trial(model, drafts, units)
+            found = self._judged(replace(view, model=trial), drafts, units, refused, names, outer)
+            for node, ways in found.items():
+                covers = [*units.get(node, ()), *_made_dead(model, node, drafts[node].nodes)]
+                options.setdefault(node, []).extend(replace(way, covers=covers) for way in ways)
+        return options
+
+    def _may_close(
+        self, nodes: Sequence[onnx.NodeProto], aside: set[str], outer: tuple[str, ...]
+    ) -> bool:
+        if self.ops is None:
+            return True
+        lacking = {
+            node.op_type
+            for node in nodes
+            if node.input and node.op_type not in self.ops and node.name not in aside
+        }
+        lacking -= {"Identity", "Reshape", "Transpose", "Cast"}  # which may be of constants
+        return not lacking or (len(outer) + 1 < _DEPTH and lacking <= self._rewritable - {*outer})
+
+    def _judged(
+        self,
+        view: View,
+        drafts: Mapping[Node, Option],
+        units: Mapping[Node, list[Node]],
+        refused: RefusedParts,
+        names: Names,
+        outer: tuple[str, ...],
+    ) -> dict[Node, Iterator[Option]]:
+        trial, why_not = view.model, self.judge(view)
+        parts = {node: trial.named(new.name for new in drafts[node].nodes) for node in drafts}
+        lacking: dict[Node, Refusal] = {}
+        known: dict[Node, Mapping[object, Refusal]] = {}
+        again: dict[str, list[Node]] = {}
+        for node, draft in drafts.items():
+            for new in (new for new in parts[node] if not new.constant):
+                is_dropped = new.op == "Identity" and node.writes[0] not in node.graph.outputs
+                known[new] = refused.get(node, {})
+                if not is_dropped and (
+                    why := why_not(new) or known[new].get(signature(trial, new))
+                ):
+                    lacking[new] = why
+                    is_final = why.code is Code.DENIED or (
+                        new.name in draft.aside and _may_stay(new, why)
+                    )
+                    if not is_final and new.op in self._rewritable and len(outer) + 1 < _DEPTH:
+                        again.setdefault(node.op, []).append(new)
+        nested: dict[Node, list[Option]] = {}
+        for op, news in again.items():
+            # An op that the backend lacks altogether must not come back.
+            barred = op if self.ops is not None and op not in self.ops else ""
+            nested |= self._find(view, news, known, names, (*outer, barred))
+        found = {}
+        for node, draft in drafts.items():
+            around = trial.named(
+                each.name for each in units.get(node, ()) if each.name in trial.nodes
+            )
+            is_reshaped = any(
+                trial.nodes[name] in lacking for name in draft.aside if name in trial.nodes
+            )
+            needs = {(n.op, why) for n in around if not is_reshaped and (why := why_not(n))}
+            found[node] = _ways(
+                replace(draft, needs=frozenset(needs)), parts[node], lacking, nested
+            )
+        return found
+
+
+def _may_stay(node: Node, refusal: Refusal) -> bool:
+    """Whether a node that is set aside may be left to the host. Some Reshapes remain on the device."""
+    return refusal.code is not Code.DENIED and (node.op, refusal.code) != (
+        "Reshape",
+        Code.NOT_LISTED,
+    )
+
+
+def _trial(model: Model, drafts: Mapping[Node, Option], units: Mapping[Node, list[Node]]) -> Model:
+    """The new nodes, with their quantizers and the constants that they read."""
+    around = {each: None for node in drafts for each in units.get(node, ()) if not each.constant}
+    ordered = in_order([*drafts, *around])
+    nodes = [new for n in ordered for new in (drafts[n].nodes if n in drafts else [n.proto])]
+    given = {name for node in all_nodes(nodes) for name in node.output}
+    read = {name: None for node in all_nodes(nodes) for name in node.input if name}
+    chain = model.weight_chain(name for name in read if name not in given)
+    read |= {name: None for node in chain for name in node.reads}
+    proto = onnx.ModelProto(
+        ir_version=max(model.proto.ir_version, 4),
+        opset_import=model.proto.opset_import,
+        functions=model.proto.functions,
+    )
+    graph, outer = proto.graph, [name for name in read if name not in given]
+    graph.node.extend([*(node.proto for node in chain), *nodes])
+    graph.input.extend(port(model.types, name) for name in outer if name not in model.constants)
+    stored = [name for name in outer if name in model.constants and name not in model.producer]
+    graph.initializer.extend(model.initializers[name] for name in stored)
+    own = (name for node in ordered for name in node.writes if name in given)
+    graph.value_info.extend(port(model.types, name) for name in own)
+    inside = {node.name for node in ordered}
+    leaving = (n for node in ordered for n in node.writes if _leaves(node, n, inside))
+    graph.output.extend(port(model.types, name) for name in leaving)
+    trial = inferred(proto, {name: model.weights[name] for name in stored if name in model.weights})
+    theirs = {name: model.types[name] for name in (*read, *given) if name in model.types}
+    return replace(trial, types={**trial.types, **theirs})
+
+
+def _leaves(node: Node, name: str, inside: Collection[str]) -> bool:
+    readers = node.graph.readers.get(name, ())
+    return name in node.graph.outputs or any(reader.name not in inside for reader in readers)
+
+
+def _requantized(trial: Model, draft: Option, names: Names) -> Option:
+    aside = set(draft.aside)
+    nodes = requantized(trial, trial.named(new.name for new in draft.nodes), names, aside)
+    return replace(draft, nodes=nodes, aside=frozenset(aside))
+
+
+def _made_dead(model: Model, node: Node, draft: Sequence[onnx.NodeProto]) -> list[Node]:
+    """The nodes before it that nothing would read any more."""
+    read, dead = {name for new in draft for name in new.input}, {node: None}
+    pending = [*node.reads]
+    while pending:
+        giver = model.producer.get(pending.pop())
+        if giver and not giver.constant and giver not in dead and read.isdisjoint(giver.writes):
+            readers = [r for name in giver.writes for r in giver.graph.readers.get(name, ())]
+            if dead.keys() >= {*readers} and not {*giver.writes} & {*giver.graph.outputs}:
+                dead[giver] = None
+                pending += giver.reads
+    return [*dead][1:]
+
+
+def _ways(
+    draft: Option, parts: list[Node], lacking: dict[Node, Refusal], nested: dict[Node, list[Option]]
+) -> Iterator[Option]:
+    """A draft as it stands, and with each choice of further rewrites for the ops that it lacks."""
+    choices: dict[Node, list[Option]] = {}
+    for node in parts:
+        why = lacking.get(node)
+        stays = why is not None and node.name in draft.aside and _may_stay(node, why)
+        needs = frozenset([(node.op, why)] if why and not stays else ())
+        every = [Option("", [node.proto], needs, leaves_some=stays), *nested.get(node, ())]
+        choices[node] = [option for option in every if not option.needs][:1] or _undominated(every)
+    most = {node.op: len(found) for node, found in sorted(choices.items(), key=lambda i: len(i[1]))}
+    for picks in itertools.islice(itertools.product(*map(range, most.values())), _MOST_WAYS):
+        pick = dict(zip(most, picks, strict=True))
+        picked = [found[min(pick[node.op], len(found) - 1)] for node, found in choices.items()]
+        yield Option(
+            draft.rewrite,
+            [new for part in picked for new in part.nodes],
+            draft.needs.union(*(part.needs for part in picked)),
+            draft.aside.union(*(part.aside for part in picked)),
+            any(part.leaves_some for part in picked),
+        )
+
+
+def _undominated(options: list[Option]) -> list[Option]:
+    """Those that do not need all that an earlier one needs."""
+    kept: list[Option] = []
+    for option in options:
+        if not any(other.needs <= option.needs for other in kept):
+            kept.append(option)
+    return kept
