@@ -151,9 +151,11 @@ def manifests(rng):
 
 def caches(rng):
     cache.WORTH_STORING, feed = 0, dict(np.load("inputs.npz"))
-    expected = Session("tuned.onnx", cache="out/cache", strict=True).run(None, feed)
+    with Session("tuned.onnx", cache="out/cache", strict=True) as session:
+        expected = session.run(None, feed)
     spoil(rng.choice(sorted(Path("out/cache").iterdir())), rng)
-    results = Session("tuned.onnx", cache="out/cache", strict=True).run(None, feed)
+    with Session("tuned.onnx", cache="out/cache", strict=True) as session:
+        results = session.run(None, feed)
     assert all(map(np.array_equal, results, expected))
 
 

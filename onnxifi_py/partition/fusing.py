@@ -27,6 +27,7 @@ FUSED = {
     "Gelu": {"Gelu": 20, "com.microsoft::Gelu": 1},
     "FastGelu": {"Gelu": 20, "com.microsoft::FastGelu": 1},
 }
+PARTS = frozenset("Add Div Erf Mul Pow Reciprocal ReduceMean Sqrt Sub Tanh".split())
 _NORMS = [
     scaling.format(f"Add(mean := ReduceMean({square}, ...), epsilon)")
     for square in ("Pow(d, two)", "Mul(d, d)")
@@ -64,13 +65,15 @@ class Spelling:
     attributes: dict[str, Any]
 
 
-def spellings(model: Model) -> Iterator[Spelling]:
-    """All that the model has. Other nodes may read their inner values."""
+def spellings(model: Model, kinds: Collection[str]) -> Iterator[Spelling]:
+    """All of these kinds that the model has. Other nodes may read their inner values."""
     ops = {node.op for node in model.nodes.values()}
-    for node in (node for node in model.nodes.values() if not node.constant):
-        if node.op in ("Erf", "Tanh") and (found := _gelu(model, node)):
-            yield found
-        if node.op in ("Div", "Mul") and "ReduceMean" in ops and (found := _norm(model, node)):
+    roots = {"Erf": _gelu, "Tanh": _gelu} | (
+        {"Div": _norm, "Mul": _norm} if "ReduceMean" in ops else {}
+    )
+    for node in model.nodes.values() if kinds else ():
+        found = roots[node.op](model, node) if node.op in roots and not node.constant else None
+        if found and found.kind in kinds:
             yield found
 
 

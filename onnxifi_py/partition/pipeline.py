@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnxifi_py.model.index import Node
-from onnxifi_py.partition.fusing import FUSED, Spelling, fused, spellings
+from onnxifi_py.partition.fusing import FUSED, PARTS, Spelling, fused, spellings
 from onnxifi_py.partition.planner import Applied, Job, Planner
 from onnxifi_py.partition.rewriting import Choice, Rewriter, applied
 from onnxifi_py.regions.region import Region
@@ -24,7 +23,7 @@ class Outcome(NamedTuple):
 def search(job: Job) -> Outcome:
     """Cut the model. If a part of a spelt-out op stays behind, try that as one op too."""
     outcome = _settled(Planner(job))
-    if chosen := _worth_fusing(outcome):
+    if chosen := _worth_fusing(outcome.rewriter.planner):
         other = _settled(_with_fused(outcome.rewriter.planner, chosen))
         if _cost(other) < _cost(outcome):
             outcome = other
@@ -57,34 +56,23 @@ def _cost(outcome: Outcome) -> tuple[bool, int, int, int]:
     return not outcome.regions, len(outcome.regions), left, rewritten
 
 
-def _worth_fusing(outcome: Outcome) -> list[Spelling]:
-    """The spellings with a node that the first backend refuses, if some backend has another form."""
-    planner = outcome.rewriter.planner
-    job, first = planner.job, planner.claims[0]
-    refused = {
-        *planner.draft.refusals,
-        *(n for g in planner.draft.groups if planner.draft.devices[g[0]] for n in g),
-    }
-    if "fuse" in job.steering.switched_off or not refused:
+def _worth_fusing(planner: Planner) -> list[Spelling]:
+    """The spellings with a node that the first backend refuses, if a backend may have another form."""
+    job, first, draft = planner.job, planner.claims[0], planner.draft
+    later = (node for group in draft.groups if draft.devices[group[0]] for node in group)
+    refused = {node for node in (*draft.refusals, *later) if node.op in PARTS}
+    if not refused or "fuse" in job.steering.switched_off:
         return []
     own = {op for each in job.backends for rewrite in each.rewrites() for op in rewrite.ops}
     ops = own.union(*(claims.ops for claims in planner.claims))
     has_patterns = any(claims.known_ops != claims.ops for claims in planner.claims)
-
-    def is_free(node: Node) -> bool:
-        is_pinned = node.name in job.steering.pinned or {*node.writes} & {*job.steering.cuts}
-        return not (is_pinned or first.is_steered(node))
-
+    kinds = {kind for kind in FUSED if has_patterns or not ops.isdisjoint(FUSED[kind])}
     return [
         each
-        for each in (
-            spellings(planner.model)
-            if has_patterns or not ops.isdisjoint(op for kind in FUSED.values() for op in kind)
-            else ()
-        )
-        if (has_patterns or not ops.isdisjoint(FUSED[each.kind]))
-        and any(node in refused and first.why_not(node) for node in each.nodes)
-        and all(map(is_free, each.nodes))
+        for each in spellings(planner.model, kinds)
+        if any(node in refused and first.why_not(node) for node in each.nodes)
+        and all(map(job.steering.leaves_free, each.nodes))
+        and not any(map(first.is_steered, each.nodes))
     ]
 
 

@@ -11,7 +11,7 @@ from onnxifi_py.backend.refusal import Code, Refusal
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.model.dataflow import reach
 from onnxifi_py.model.index import Model, Node
-from onnxifi_py.model.ops import is_shape_check
+from onnxifi_py.model.ops import is_denied, is_shape_check
 from onnxifi_py.model.units import quantized_units
 from onnxifi_py.names import required
 from onnxifi_py.partition.options import FLAGS, Options, listed
@@ -41,6 +41,12 @@ class Steering:
         if self.assigned.get(name, backend) is not backend:
             return Refusal("slower or less exact there", Code.STEERED)
         return None
+
+    def leaves_free(self, node: Node) -> bool:
+        """Whether the user has said nothing of the node, so that it may vanish."""
+        is_placed = node.name in self.pinned or node.name in self.kept
+        is_cut = any(name in self.cuts for name in node.writes)
+        return not (is_placed or is_cut or is_denied(node.op, self.deny))
 
     def inherited(self, origins: Mapping[str, str]) -> Steering:
         """With each new node placed like the node that it is a part of."""

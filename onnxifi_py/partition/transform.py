@@ -15,7 +15,7 @@ from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.forking import delays_fork
 from onnxifi_py.gc_pause import gc_paused
 from onnxifi_py.model.contexts import context_sources
-from onnxifi_py.model.index import Model, Node
+from onnxifi_py.model.index import Model
 from onnxifi_py.model.ops import is_denied, op_name, resolve_op
 from onnxifi_py.model.protos import all_nodes
 from onnxifi_py.model.read import Source, read
@@ -87,14 +87,9 @@ def job_of(graph: Source, backends: Sequence[Handle], options: Options) -> Job:
 def _simplified(model: Model, steering: Steering) -> Model:
     """Fold shape arithmetic, and drop the nodes that change nothing and that the user has not named."""
     folded = with_static_shapes(model)
-
-    def is_dropped(node: Node) -> bool:
-        if not changes_nothing(folded, node):
-            return False
-        is_steered = node.name in steering.pinned or node.name in steering.kept
-        return not (is_steered or is_denied(node.op, steering.deny))
-
-    return without_copies(folded, is_dropped, steering.cuts)
+    return without_copies(
+        folded, lambda n: changes_nothing(folded, n) and steering.leaves_free(n), steering.cuts
+    )
 
 
 def _prepare(graph: Source, backends: Sequence[Handle], deny: list[str]) -> tuple[Model, set[str]]:

@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxifi_py.export.compile import Compilation
-from onnxifi_py.export.quantize import Quantized
+from onnxifi_py.export.quantize.result import Placement, Quantized
 from onnxifi_py.measure.bench import Benchmark
 from onnxifi_py.measure.verdict import Verdict
 from onnxifi_py.model.types import shape_text
 from onnxifi_py.partition.result import Partition
 from onnxifi_py.regions.enclosed import Enclosed
-from onnxifi_py.report.text import where
+from onnxifi_py.report.text import left_behind, rewritten, where
 from onnxifi_py.runtime.checks.difference import least_tolerance
 from onnxifi_py.wording import count, percent, printable, scaled, table
 
@@ -69,16 +69,39 @@ def backend_report(backend: Mapping[str, Any]) -> str:
 def quantize_report(result: Quantized, *, generated: bool) -> str:
     """What `partition quantize` prints."""
     rows = [(printable(name, 50), f"{value:.1e}") for name, value in result.errors.items()]
+    fit, samples = result.placement, "generated inputs" if generated else "the given inputs"
+    if fit and fit.held_out:
+        samples += f", of which {fit.held_out} {'was' if fit.held_out == 1 else 'were'} held out"
     return "\n".join(
         [
             f"Quantised {count(result.weights, 'weight')} and "
             f"{count(result.activations, 'activation')} to {result.dtype}",
             f"  Weights: {scaled(result.bytes_before, 'B')} became {scaled(result.bytes_after, 'B')} "
             f"({percent(result.bytes_after, result.bytes_before)})",
-            f"  Against the float model, on {'generated' if generated else 'the given'} inputs:",
+            *(_fit(fit) if fit else ()),
+            f"  Against the float model, on {samples}:",
             *table(("Output", "Error"), rows, "<>"),
+            *(
+                []
+                if result.ok or not fit
+                else [f"  That is beyond the tolerance of {fit.tolerance:g}."]
+            ),
         ]
     )
+
+
+def _fit(fit: Placement) -> list[str]:
+    lines = [
+        f"  {count(fit.regions, 'region')} for {printable(fit.backend)}, with {percent(fit.share, 1)} of the FLOPs"
+    ]
+    lines += rewritten(fit.rewrites)
+    if fit.raised:
+        lines.append(
+            printable(
+                f"  Raised to 16 bits: {count(len(fit.raised), 'node')}, from {fit.raised[0]}"
+            )
+        )
+    return lines + left_behind(fit.left)
 
 
 def split_report(manifest: Mapping[str, Any], folder: str) -> str:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from onnxifi_py.backend.discovery import FALLBACK
+from onnxifi_py.partition.planner import Applied
 from onnxifi_py.partition.result import Partition, Placed, Why
 from onnxifi_py.regions.region import Region
 from onnxifi_py.wording import count, percent, printable, scaled, table
@@ -34,10 +35,19 @@ def summary(part: Partition, title: str) -> list[str]:
     ]
     if any(region.simulated for region in part.regions):
         lines.append("  A profile's regions are simulated: they run on onnxruntime.")
-    rewrites = [f"{r.op} ({r.rewrite}, {count(len(r.nodes), 'node')})" for r in part.rewrites]
-    if rewrites:
-        lines.append(printable(f"  Rewritten: {', '.join(rewrites)}"))
-    return lines
+    return lines + rewritten(part.rewrites)
+
+
+def rewritten(rewrites: Sequence[Applied]) -> list[str]:
+    """A line on what was rewritten, if anything was. What was only simplified is one item."""
+    said = [
+        f"{r.op} ({r.rewrite}, {count(len(r.nodes), 'node')})"
+        for r in rewrites
+        if r.rewrite != "simplify"
+    ]
+    if gone := sum(len(r.nodes) for r in rewrites if r.rewrite == "simplify"):
+        said.append(f"{count(gone, 'node')} folded or dropped (simplify)")
+    return [printable(f"  Rewritten: {', '.join(said)}")] if said else []
 
 
 def _not_shipped(part: Partition) -> list[str]:
@@ -83,7 +93,7 @@ def partition_report(part: Partition, title: str, *, explain: bool = False) -> s
     hints = advice(part, fixes=explain)
     if not explain and len(part.regions) > 1:
         hints.append("--explain shows what would join the regions")
-    tables = [_blockers(part)] if explain else [_regions(part), _left_behind(part)]
+    tables = [_blockers(part)] if explain else [_regions(part), left_behind(part.fallback)]
     sections = (summary(part, title), *tables, [f"  {hint}" for hint in hints])
     return "\n\n".join("\n".join(section) for section in sections if section)
 
@@ -153,10 +163,11 @@ def _regions(part: Partition) -> list[str]:
     return lines + _more(len(flops) - len(rows), "smaller region")
 
 
-def _left_behind(part: Partition) -> list[str]:
-    if not part.fallback:
+def left_behind(nodes: Sequence[Placed]) -> list[str]:
+    """A table of the most frequent reasons."""
+    if not nodes:
         return []
-    groups = Counter((left.op, left.reason, left.backend) for left in part.fallback)
+    groups = Counter((left.op, left.reason, left.backend) for left in nodes)
     rows = [
         (
             printable(op, 32),

@@ -284,7 +284,7 @@ class _Folder:
             return None
         feed = {name: numpy_helper.to_array(self._values[name]) for name in node.reads}
         ends, steps = (
-            feed.get(name, np.zeros(1)) for name in [*node.proto.input, "", "", "", ""][2:5:2]
+            feed.get(name, np.zeros(1)) for name in [*node.proto.input, *[""] * 5][2:5:2]
         )
         if (
             node.op == "Slice" and steps.min() < 0 and ends.max() >= 2**31 - 1

@@ -22,6 +22,7 @@ from onnxifi_py import Backend, Compiled, OnnxifiError, Subgraph, fp8, standard_
 # isort: split
 import onnxruntime as ort  # after onnxifi_py, which switches its telemetry off
 
+from onnxifi_backends.onnxruntime import calibration
 from onnxifi_backends.onnxruntime.aborts import refuse_empty_batches
 from onnxifi_backends.onnxruntime.provider import PLAIN_OPTIONS, Provider
 from onnxifi_backends.onnxruntime.runner import Runner
@@ -124,6 +125,8 @@ class OnnxRuntime(Backend):
     def session_options(threads: int) -> Any:
         """New options for so many threads, for callers that may not import onnxruntime."""
         return new_options(threads)
+
+    ranges = staticmethod(calibration.ranges)
 
     @staticmethod
     def unoptimised(model: onnx.ModelProto) -> Any:

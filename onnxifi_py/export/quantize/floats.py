@@ -6,10 +6,7 @@ standard deviation, which clips the largest weights. Here the largest value sets
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -18,64 +15,29 @@ import onnx
 
 from onnxifi_py import fp8
 from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.export.quantize.result import Quantized, weight_bytes
 from onnxifi_py.measure.reference import Reference, seeded
 from onnxifi_py.model.edit import Tape, edited, fresh_names
 from onnxifi_py.model.index import Model, Node
 from onnxifi_py.model.opset import at_opset
 from onnxifi_py.model.protos import attributes, refill
-from onnxifi_py.model.read import Source, read
 from onnxifi_py.model.types import dims
-from onnxifi_py.model.weights import attach
-from onnxifi_py.model.write import write_model
 from onnxifi_py.progress import announce
 from onnxifi_py.runtime.checks.difference import least_tolerance
-from onnxifi_py.runtime.feeds import Feed, Samples, samples_of
+from onnxifi_py.runtime.feeds import Feed
 from onnxifi_py.runtime.session import Session
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
-@dataclass(frozen=True)
-class Quantized:
-    """A quantised model, with its size and error."""
-
-    source: Model
-    dtype: str
-    weights: int  # how many tensors were quantised
-    activations: int
-    bytes_before: int  # of all the model's weights
-    bytes_after: int
-    errors: dict[str, float]  # for each output, the largest against the float model on any sample
-
-    @property
-    def model(self) -> onnx.ModelProto:
-        """With all its weights inside."""
-        return attach(self.source.proto, self.source.weights)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model, atomically."""
-        write_model(self.source.proto, self.source.weights, Path(path), self.source.files)
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return {key: value for key, value in vars(self).items() if key != "source"}
-
-
-def quantize(
-    graph: Source, inputs: Samples | None = None, *, dtype: Any = "e4m3fn", activations: bool = True
+def to_fp8(
+    original: Model, samples: Sequence[Feed], target: np.dtype[Any], activations: bool
 ) -> Quantized:
     """Quantise the weights of products, convolutions and embeddings, by output channel.
 
     With `activations`, so are the other inputs of those products and convolutions, each by the
-    largest value that it takes on the `inputs`.
+    largest value that it takes on the samples.
     """
-    target = fp8.resolve(dtype)
-    if activations and inputs is None:
-        raise OnnxifiError(
-            "Activations need real inputs to set their scales. Give --inputs, or use --weights-only."
-        )
-    original = read(graph, keep=lambda _: False).model
-    samples = samples_of(original, inputs)
     model = at_opset(original, max(21, original.opsets[""]))
     sites = {node: site for node in model.nodes.values() if (site := _site(model, node))}
     if not sites:
@@ -92,13 +54,9 @@ def quantize(
     found = Reference(seeded(original), samples, None).differences_of(Session(seeded(result)))
     errors = {name: least_tolerance(each) for name, each in found.items()}
     counts = len(writer.weights), len(largest)
-    return Quantized(result, target.name, *counts, _bytes(original), _bytes(result), errors)
-
-
-def _bytes(model: Model) -> int:
-    tensors = (model.small_constant(name) for name in model.constants)
-    small = sum(onnx.numpy_helper.to_array(t).nbytes for t in tensors if t is not None)
-    return small + sum(weight.nbytes for weight in model.weights.values())
+    return Quantized(
+        result, target.name, *counts, weight_bytes(original), weight_bytes(result), errors
+    )
 
 
 def _site(model: Model, node: Node) -> tuple[int, int] | None:

@@ -1,0 +1,207 @@
+"""The range that each value's codes must cover."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import tempfile
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxifi_py.backend.discovery import FALLBACK, backend_class
+from onnxifi_py.errors import OnnxifiError, gist
+from onnxifi_py.export.quantize.codes import SELECTS, Range, data_of, is_float, only_reader
+from onnxifi_py.model.costs import Costs
+from onnxifi_py.model.edit import edited
+from onnxifi_py.model.index import Model, Node
+from onnxifi_py.model.inference import port
+from onnxifi_py.model.protos import refill
+from onnxifi_py.model.subgraph import fold
+from onnxifi_py.model.write import write_model
+from onnxifi_py.progress import announce
+from onnxifi_py.regions.engines import evaluate
+from onnxifi_py.runtime.feeds import Feed
+
+Ranges = dict[str, Range]
+_MASKED = 9e3  # a constant of this size on its way to a Softmax is a mask
+_FEW = 64  # values, whose common sign may be chance
+_LARGEST = 1e12  # beyond which a value is a marker, which no scale could share with the others
+_CARRY_MASKS = SELECTS | {"Add", "Concat", "Div", "Max", "Min", "Mul", "Neg", "Sub", "Where"}
+# Beyond these inputs the results no longer change, by more than 16 bits would show.
+_SATURATION = {
+    "Erf": (-3.3, 3.3),
+    "Gelu": (-4.8, math.inf),
+    "HardSwish": (-3, math.inf),
+    "Relu": (0, math.inf),
+    "Sigmoid": (-12, 12),
+    "Tanh": (-6.5, 6.5),
+}
+
+
+def calibrated(model: Model, batches: Iterable[Sequence[Feed]]) -> list[Ranges]:
+    """The least and the largest of each float, after each batch of samples, by onnxruntime's calibrator."""
+    announce("Calibrating")
+    inner = {name for node in model.graph.live for name in node.writes} - {*model.graph.outputs}
+
+    def declare(proto: onnx.ModelProto) -> None:
+        refill(proto.graph.value_info, (port(model.types, name) for name in sorted(inner)))
+
+    declared, fallback = edited(model, {}, declare), backend_class(FALLBACK)
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(declared.proto, declared.weights, path := Path(folder, "model.onnx"), ())
+        try:
+            found: list[Ranges] = fallback.ranges(path, batches)  # type: ignore[attr-defined]
+        except Exception as error:
+            raise OnnxifiError(f"The model cannot be calibrated: {gist(error)}") from error
+    return [{n: span for n, span in each.items() if n not in model.constants} for each in found]
+
+
+def needed(model: Model, seen: Mapping[str, Range], samples: int, bits: int) -> Ranges:
+    """The ranges that were `seen` in so many samples, with room for others.
+
+    Less the values that make no difference to what reads them.
+    """
+    costs, narrow = Costs.of(model), _multiplied_as_bytes(model)
+    seen = {
+        name: _with_room(
+            span, samples * math.prod(costs.shape(name)), bits > 8 and name not in narrow
+        )
+        for name, span in seen.items()
+    }
+    ranges = dict(seen)
+    for name, (low, high) in seen.items():
+        if (reader := only_reader(model, name)) and reader.op in _SATURATION:
+            least, most = _SATURATION[reader.op]
+            ranges[name] = max(low, least), min(high, most)
+    return ranges | _Masks(model, seen).ranges(margin=bits * math.log(2) + 2)
+
+
+def _with_room(span: Range, values: int, has_spare_bits: bool) -> Range:
+    """The fewer values a range comes from, the further the next may lie beyond it."""
+    low, high = span
+    if not (math.isfinite(high - low) and (low % 1 or high % 1)):  # whole ends are limits
+        return span
+    room = (high - low) * (2 / math.sqrt(values or 1) + 0.25 * has_spare_bits)
+    may_cross = values < _FEW
+    return low - room * (low < 0 or (low > 0 and may_cross)), high + room * (
+        high > 0 or (high < 0 and may_cross)
+    )
+
+
+def _multiplied_as_bytes(model: Model) -> set[str]:
+    """The second factor of a product of activations, which NPUs round to 8 bits, and what it is moved from."""
+    found: set[str] = set()
+    for node in reversed(model.graph.live):
+        if node.op == "MatMul":
+            found.add(node.proto.input[1])
+        elif node.op in SELECTS and not found.isdisjoint(node.writes):
+            found.add(node.proto.input[0])
+    return found
+
+
+def beyond_codes(
+    model: Model, nodes: Iterable[Node], ranges: Mapping[str, Range]
+) -> dict[str, str]:
+    """The nodes that touch a value which no scale suits, with the reason."""
+
+    def is_wild(name: str) -> bool:
+        if name in model.constants and name not in ranges:
+            return not abs(fold(model, [name], evaluate)[0]).max(initial=0) < _LARGEST
+        return not all(abs(end) < _LARGEST for end in ranges.get(name, (math.nan,)))
+
+    found = {}
+    for node in nodes:
+        floats = [*data_of(model, node).values(), *(n for n in node.writes if is_float(model, n))]
+        if name := next(filter(is_wild, floats), None):
+            found[node.name] = f"{name!r} is huge, infinite or NaN, so it has no scale"
+    return found
+
+
+class _Masks:
+    """An attention mask is the lowest float, or -inf. Any value will do that a Softmax makes 0.
+
+    So a mask, and the scores that it is added to, get the range of the scores and a margin below,
+    and their rounding saturates. Masks are found by their constants, since a sample may hide nothing.
+    """
+
+    def __init__(self, model: Model, seen: Mapping[str, Range]) -> None:
+        self._model, self._seen = model, seen
+        self._ordinary: Ranges = {}  # for each value that holds a mask, the range of the rest of it
+        self._nodes: list[Node] = []
+        leading = self._leading_to_softmax()
+        for name in leading:
+            if name in model.constants:
+                values = fold(model, [name], evaluate)[0]
+                if (is_mask := abs(values) >= _MASKED).any():
+                    rest = values[~is_mask]
+                    self._ordinary[name] = float(rest.min(initial=0)), float(rest.max(initial=0))
+            elif name in model.graph.inputs:  # which is a mask if it holds nothing else
+                low, high = seen.get(name, (1, 1))
+                self._ordinary |= {name: (0, 0)} if high == 0 and not -_MASKED < low < 0 else {}
+        for node in (node for node in model.graph.live if node.op in _CARRY_MASKS):
+            if node.writes[0] in leading and not self._ordinary.keys().isdisjoint(node.reads):
+                self._nodes.append(node)
+                self._ordinary |= dict.fromkeys(node.writes, self._carried(node))
+
+    def _leading_to_softmax(self) -> Collection[str]:
+        """The floats that are used for nothing else."""
+        model, others, found = self._model, set(self._model.graph.outputs), set[str]()
+        for node in reversed(model.graph.live):
+            carries = node.op in _CARRY_MASKS and others.isdisjoint(node.writes)
+            (found if carries or node.op == "Softmax" else others).update(node.reads)
+        return {name for name in found - others if is_float(model, name)}
+
+    def _rest(self, name: str) -> Range:
+        if name in self._ordinary or name in self._seen:
+            return self._ordinary.get(name) or self._seen[name]
+        values = fold(self._model, [name], evaluate)[0]
+        return float(values.min()), float(values.max())
+
+    def _carried(self, node: Node) -> Range:
+        spans = [*map(self._rest, data_of(self._model, node).values())]
+        operation: Any = {
+            "Add": np.add,
+            "Sub": np.subtract,
+            "Mul": np.multiply,
+            "Div": np.divide,
+        }.get(node.op)
+        ends = (
+            [operation(*pair) for pair in itertools.product(*spans)]
+            if operation
+            else np.ravel(spans)
+        )
+        ends = np.negative(ends) if node.op == "Neg" else ends
+        low, high = self._seen.get(node.writes[0], (-math.inf, math.inf))
+        low, high = max(low, min(ends)), min(high if high > -_MASKED else math.inf, max(ends))
+        return float(min(low, high)), float(high)
+
+    def ranges(self, margin: float) -> Ranges:
+        """`margin` is how far below the least score a masked one must lie."""
+        ranges: Ranges = {}
+        depths: dict[str, float] = {}  # how far a mask must reach, to sink the largest score
+        for node in (node for node in self._model.graph.live if node.op == "Softmax"):
+            if (name := node.reads[0]) in self._ordinary:
+                low, high = self._ordinary[name]
+                ranges[name], depths[name] = (low - margin, high), high - low + margin
+        for node in reversed(self._nodes):
+            depth = max(depths.get(name, 0) for name in node.writes)
+            for name in self._ordinary.keys() & node.reads:
+                others = [n for n in node.reads if n != name and node.op in ("Mul", "Div")]
+                factor = next((max(map(abs, self._rest(other))) for other in others), 1) or 1
+                scaled = depth * factor if node.op == "Div" else depth / factor
+                depths[name] = max(depths.get(name, 0), scaled)
+                if (
+                    node.op in SELECTS
+                    and only_reader(self._model, name)
+                    and node.writes[0] in ranges
+                ):
+                    ranges[name] = ranges[node.writes[0]]
+        for name in depths.keys() - ranges.keys():
+            (low, high), depth = self._ordinary[name], depths[name]
+            is_only_below = self._seen.get(name, (0, 0))[0] <= -_MASKED
+            ranges[name] = low - depth, high if is_only_below else high + depth
+        return ranges
