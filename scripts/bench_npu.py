@@ -90,7 +90,7 @@ def with_fixed_shapes(model: Path, feed: corpus.Feed, target: Path) -> None:
 
 
 def quantized(model: Path, feeds: list[corpus.Feed], bits: int) -> None:
-    """In place, by Qualcomm's own recipe."""
+    """In place, by Qualcomm's own recipe. With 0 bits, only its preprocessing."""
     from onnxruntime import quantization
     from onnxruntime.quantization.execution_providers import qnn
 
@@ -103,6 +103,8 @@ def quantized(model: Path, feeds: list[corpus.Feed], bits: int) -> None:
 
     logging.disable(logging.WARNING)
     qnn.qnn_preprocess_model(model, model, fuse_layernorm=True)
+    if not bits:
+        return
     kind = quantization.QuantType.QUInt16 if bits == 16 else quantization.QuantType.QUInt8
     config = qnn.get_qnn_qdq_config(model, Reader(), activation_type=kind)
     quantization.quantize(model, model, config)

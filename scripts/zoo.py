@@ -8,6 +8,7 @@ opset 17, as NAME.17, and by torch.export at opset 20, as NAME.20. Files go besi
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from dataclasses import dataclass
@@ -142,7 +143,7 @@ def path(name: str) -> Path:
     target = FOLDER / f"{name}.onnx"
     if not target.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
-        _export(name, partial := target.with_suffix(".partial"))
+        _export(name, partial := target.with_suffix(f".{os.getpid()}"))
         partial.replace(target)
     return target
 

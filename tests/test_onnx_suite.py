@@ -26,7 +26,7 @@ KNOWN_FAILURES = {
     "the tolerance is below the rounding of either engine": [
         "attention_4d_causal_fp16$",
         "dft",
-        "geglu.*_expanded",
+        "geglu",
         "(logsoftmax|sce)_small_lo",
     ],
     "onnxruntime loads the node and then refuses its inputs": [

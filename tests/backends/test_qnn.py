@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 import bench_npu
+import zoo
 from helpers import (
     assert_same,
     calling,
@@ -29,6 +30,7 @@ from onnxifi_py import (
     check_backend,
     compile_model,
     load_backend,
+    quantize,
     split,
     transform,
 )
@@ -204,6 +206,30 @@ def test_what_the_emulator_gets_wrong_stays_behind(text):
     session, feed = Session(transform(model, "qnn")), {"a": normal(1, 3, 28, 28)}
     assert relative_error(session.run(None, feed)[0], stock(model).run(None, feed)[0]) < 1e-2
     assert counts(session) == [(1, 0)]
+
+
+def test_int64_arithmetic_is_taken_until_it_could_overflow():
+    model = parse(
+        "g (int64[4] i) => (float[4] y) { p = Mul(i, i) c = Cast<to=9>(p) y = Cast<to=1>(c) }"
+    )
+    session = Session(transform(model, "qnn"))
+    for number in (3, 2**16):
+        assert_same(session.run(None, {"i": np.arange(4) * number}), [np.float32([0, 1, 1, 1])])
+    assert counts(session) == [(1, 1)]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("xlnet.17", None), ("gpt2.17", "int16")])
+def test_a_model_that_qualcomm_cuts_or_loses_is_one_graph(name, dtype):
+    chip, source = bench_npu.INTEGER_ONLY if dtype else bench_npu.RECENT, zoo.path(name)
+    model, spec = source, f"qnn:soc_model={chip['soc_model']}"
+    if dtype:
+        model = quantize(
+            source, [zoo.sample(name, i) for i in range(4)], dtype=dtype, backend=spec
+        ).model
+    compile_model(transform(model, spec), "compiled.onnx")
+    ran = bench_npu.on_stock(Path("compiled.onnx"), chip, feed := zoo.sample(name, 7))
+    assert ran["graphs"] == 1
+    assert bench_npu.error_of(ran["outputs"], source, feed) < 5e-2
 
 
 def test_the_kit_passes_on_what_the_emulator_gets_wrong():

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnxifi_backends.onnxruntime import OnnxRuntime
 from onnxifi_backends.qnn import faults, log
 from onnxifi_backends.qnn.special import Guarded
-from onnxifi_py import Compiled, OnnxifiError, Refusal, Subgraph, standard_ops, suggest
+from onnxifi_py import (
+    Compiled,
+    OnnxifiError,
+    Refusal,
+    Rewrite,
+    Subgraph,
+    attribute,
+    standard_ops,
+    suggest,
+)
 
 try:
     import onnxruntime_qnn
@@ -104,6 +114,9 @@ class Qnn(OnnxRuntime):
         said = log.vendor_reasons(lines)
         return {name: said.get(name, reason) for name, reason in answer.items()}
 
+    def rewrites(self) -> Sequence[Rewrite]:
+        return [Rewrite("qnn-indices", ("GatherElements", "ScatterElements"), _positive_indices)]
+
     def compile(self, subgraph: Subgraph) -> Compiled:
         """A precompiled file has no fallback that could take a run."""
         run = super().compile(subgraph)
@@ -122,6 +135,18 @@ class Qnn(OnnxRuntime):
         if log.is_wanted.get():
             options.logid, options.log_severity_level = log.LOG_ID, _WARNINGS
         return options
+
+
+def _positive_indices(node: ir.Node, tape: Any) -> Any:
+    """The Abs changes nothing, and shows our own rule that none is negative."""
+    data, indices, *rest = node.inputs
+    if not (data and data.shape and data.shape.is_static() and indices and indices.dtype):
+        return None
+    length = data.shape[attribute(node, "axis")]
+    zero, length = np.array([0, length], indices.dtype.numpy())
+    positive = tape("Where", tape("Less", indices, zero), tape("Add", indices, length), indices)
+    own = {name: item.value for name, item in node.attributes.items()}
+    return tape(node.op_type, data, tape("Abs", positive), *rest, **own)
 
 
 def _number(chip: str | int) -> int:

@@ -183,11 +183,7 @@ class _Writer:
     def _rounding(self, node: Node, is_own: bool, span: Range, bits: int) -> Rounding:
         """Devices fix the scales of these curves."""
         dtype = self._scheme.dtype(bits)
-        if (
-            is_own
-            and node.op in ("Sigmoid", "Softmax", "Tanh")
-            and (bits == 16 or node.op != "Softmax")
-        ):
+        if is_own and node.op in ("Sigmoid", "Softmax", "Tanh"):
             is_centred = node.op == "Tanh" or dtype == np.int16
             point = np.iinfo(dtype).min + is_centred * 2 ** (bits - 1)
             return Rounding(

@@ -85,7 +85,7 @@ def _with_room(span: Range, values: int, has_spare_bits: bool) -> Range:
     low, high = span
     if not (math.isfinite(high - low) and (low % 1 or high % 1)):  # whole ends are limits
         return span
-    room = (high - low) * (2 / math.sqrt(values or 1) + 0.25 * has_spare_bits)
+    room = (high - low) * (4 / (values or 1) ** 0.75 + 0.25 * has_spare_bits)
     may_cross = values < _FEW
     return low - room * (low < 0 or (low > 0 and may_cross)), high + room * (
         high > 0 or (high < 0 and may_cross)

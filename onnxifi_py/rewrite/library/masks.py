@@ -141,10 +141,11 @@ def _select(node: ir.Node, tape: Tape) -> Any:
         first = tape("Cast", condition, to=ir.DataType.from_numpy(one.dtype).value)
     weights = first, tape("Add", tape("Mul", first, -one), one)
     terms: list[str] = []
-    for value, own, other in zip(branches, weights, weights[::-1], strict=True):
+    for value, own in zip(branches, weights, strict=True):
         if _size(value, are_scores) < _Size.ANY:
             terms.append(tape("Mul", value, own))
         else:
             require(np.isinf(stored(value)).all())
-            terms.append(tape("Div", tape("Mul", own, np.sign(stored(value))), other))
+            largest = tape("Mul", own, np.nan_to_num(stored(value)))
+            terms.append(tape("Add", largest, largest))  # which overflows
     return tape("Add", *terms)
