@@ -89,12 +89,15 @@ class Model:
     opsets: Mapping[str, int]
     files: Sequence[Path] = ()  # what it was read from, the model's own file first
     types: Mapping[str, onnx.TypeProto] = field(default_factory=dict)
+    only_declared: frozenset[str] = frozenset()  # the values whose shapes inference did not find
     is_refined: bool = False  # whether symbolic shape inference has had its turn
     identity: str = field(default_factory=lambda: os.urandom(8).hex())  # of its nodes and weights
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The index is built again, since its nodes point into the protobuf."""
-        state = {key: getattr(self, key) for key in ("types", "is_refined", "identity")}
+        state = {
+            key: getattr(self, key) for key in ("types", "only_declared", "is_refined", "identity")
+        }
         return indexed, (self.proto, self.weights, self.files), state
 
     def named(self, names: Iterable[str]) -> list[Node]:

@@ -37,7 +37,8 @@ def inferred(
 
 def with_types(model: Model) -> Model:
     """`inferred`, for a model that is indexed already."""
-    return replace(model, types=_infer(model, {}))
+    types, declared = _infer(model, {})
+    return replace(model, types=types, only_declared=declared)
 
 
 def refined(model: Model) -> Model:
@@ -60,7 +61,7 @@ def types_at(
         name: onnx.helper.make_tensor_type_proto(model.types[name].tensor_type.elem_type, shape)
         for name, shape in shapes.items()
     }
-    types = _infer(model, pinned) if pinned else model.types
+    types = _infer(model, pinned)[0] if pinned else model.types
     if ranks_suffice and all(has_rank(types.get(name, UNKNOWN)) for name in model.producer):
         return types
     return {**types, **_symbolic(model, types)}
@@ -84,7 +85,8 @@ def bare(model: Model) -> tuple[onnx.ModelProto, list[onnx.GraphProto]]:
     return probe, graphs
 
 
-def _infer(model: Model, pinned: Types) -> Types:
+def _infer(model: Model, pinned: Types) -> tuple[Types, frozenset[str]]:
+    """The types, and the values of which only the file says what shape they have."""
     probe, graphs = bare(model)
     if has_unknown_ops(model):
         for graph in graphs:
@@ -118,7 +120,7 @@ def _infer(model: Model, pinned: Types) -> Types:
         for name, type_ in declared.items()
         if name in model.producer and not has_rank(types.get(name, UNKNOWN)) and is_known(type_)
     }
-    return _run_onnx(model, probe, graphs, gaps | inner) if gaps else types
+    return _run_onnx(model, probe, graphs, gaps | inner) if gaps else types, frozenset(gaps)
 
 
 def _declare(graphs: list[onnx.GraphProto], types: Types) -> None:

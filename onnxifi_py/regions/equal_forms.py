@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import onnx
 
 from onnxifi_py.backend.refusal import Code, Refusal
+from onnxifi_py.model.doubts import doubtful
 from onnxifi_py.model.edit import fresh_names
 from onnxifi_py.model.index import Model, Node, in_order
 from onnxifi_py.model.inference import inferred, port
@@ -65,7 +66,7 @@ class Finder:
         self, view: View, nodes: Collection[Node], refused: RefusedParts, names: Names | None = None
     ) -> dict[Node, list[Option]]:
         """For each node, its options up to the first that lacks nothing."""
-        names, nodes = names or fresh_names(view.model), set(nodes)
+        names, nodes = names or fresh_names(view.model), set(nodes) - doubtful(view.model)
         options: dict[Node, list[Option]] = {}
         if own := [node for node in in_order(nodes) if node.op in self._rewritable]:
             options = self._find(view, own, refused, names, ())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,7 @@ import onnx
 from onnx import numpy_helper
 
 from onnxifi_py.errors import OnnxifiError, suggest
+from onnxifi_py.model.doubts import doubtful
 from onnxifi_py.model.edit import Tape, edited, fresh_names, replace_nodes
 from onnxifi_py.model.index import Graph, Model, Node
 from onnxifi_py.model.inference import knowledge, refined
@@ -94,7 +96,9 @@ def with_static_shapes(model: Model) -> Model:
         trusted = edited(model, {}, partial(_forget_declarations, model))
     folder = _Folder(trusted)
     folder.visit(trusted.graph)
-    replacements = {model.nodes[node.name]: new for node, new in folder.replacements.items()}
+    doubted = doubtful(replace(trusted, types=folder.types))
+    folded = (node for node in folder.replacements if node not in doubted)
+    replacements = {model.nodes[node.name]: folder.replacements[node] for node in folded}
     return without_dead_code(edited(model, replacements), model)
 
 

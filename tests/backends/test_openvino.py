@@ -108,6 +108,13 @@ def test_what_the_engine_gets_wrong_is_declined_or_repaired(x, weights, body):
     )
 
 
+@pytest.mark.parametrize("negative", ["n = Neg(x)", "n = Mul(x, minus)"])
+def test_a_prelu_that_is_spelt_out_keeps_its_axis(negative):
+    model = parse(f"""g (float[4,4,4] x) => (y) <float[4] s = {{1,2,3,4}}, float minus = {{-1}}> {{
+        r = Relu(x) {negative} q = Relu(n) m = Mul(q, s) y = Sub(r, m) }}""")
+    survives(model, "openvino", {"x": normal(4, 4, 4)}, regions=1)
+
+
 def test_sizes_too_large_for_it_are_noticed_in_the_run():
     model = parse(
         "g (float[N] x) => (int64[1] y) <int64[1] k = {1000}> { s = Shape(x) y = Mul(s, k) }"

@@ -55,6 +55,26 @@ def test_a_stale_declaration_is_not_folded():
     assert result[0].tolist() == [3, 2]
 
 
+@pytest.mark.parametrize(
+    "first",
+    [
+        "r = MaxPool<kernel_shape=[1,1], strides=[2,2], ceil_mode=1>(x)",
+        "d = Reshape(x, to) r = Relu(d)",
+    ],
+)
+def test_no_rewrite_rests_on_a_shape_that_may_be_wrong(first):
+    model = parse(
+        f"""g (float[1,1,2,2] x, int64[4] to) => (y) <float[1,1,2,2] d> {{
+        {first} y = Flatten<axis=3>(r) }}""",
+        19,
+    )
+    feed = {"x": normal(1, 1, 2, 2), "to": np.array([1, 1, 4, 1])}
+    assert_same(
+        Session(transform(model, Toy("Reshape"), deny="Relu")).run(None, feed),
+        stock(model).run(None, feed),
+    )
+
+
 def test_a_computed_setting_is_stored():
     model = parse("""g (float[N,4] x) => (y, i) <int64 two = {2}, int64[1] a = {0}> {
         k = Unsqueeze(two, a) y, i = TopK(x, k) }""")

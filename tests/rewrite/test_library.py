@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from helpers import parse, unoptimised, with_weights
+from onnxifi_py.model.doubts import doubtful
 from onnxifi_py.model.edit import edited, fresh_names
 from onnxifi_py.model.read import read
 from onnxifi_py.model.view import View
@@ -275,7 +276,7 @@ def check(kind, seed):
     proto = draw.model(body, opset)
     model, expected = read(proto).model, run(proto, draw.feed)
     view, names = View(model, evaluate), fresh_names(model)
-    for node in model.graph.nodes:
+    for node in (node for node in model.graph.nodes if node not in doubtful(model)):
         for rewrite in (rewrite for rewrite in bundled() if node.op in rewrite.ops):
             if rewrite.name == "definition":  # which is ONNX's own
                 continue

@@ -79,18 +79,18 @@ def _product(tape: Tape, a: _Term, b: _Term, needed: set[str]) -> _Term:
     size |= {n: OPEN for n in stack if size[n] == 1 and OPEN in (a.axes[n], b.axes[n])}
     leading, rows = (stack, rows) if stack else (rows[:-1], rows[-1:])
 
-    def grouped(value: Any, kept: int, *groups: list[str]) -> Any:
-        """The first axes stay as they are, which a size of 0 says."""
-        shape = [0] * kept + [product([size[letter] for letter in group]) for group in groups]
-        require(shape.count(OPEN) <= 1 or all(len(group) == 1 for group in groups))
-        return value if all(len(g) == 1 for g in groups) else tape("Reshape", value, shape)
+    def shaped(value: Any, kept: list[str], groups: list[list[str]]) -> Any:
+        """A size of 0 keeps an axis. One more can be inferred, unless a kept one could be empty."""
+        shape = [product([size[letter] for letter in group]) for group in groups]
+        require(OPEN not in shape or [*shape, *(size[letter] for letter in kept)].count(OPEN) == 1)
+        return tape("Reshape", value, np.array([0] * len(kept) + shape, np.int64))
 
-    left = grouped(_ordered(tape, a, [*leading, *rows, *depth]), len(leading), rows, depth)
-    right = grouped(_ordered(tape, b, [*stack, *depth, *columns]), len(stack), depth, columns)
-    y = tape("MatMul", left, right)
+    def matrices(term: _Term, kept: list[str], *groups: list[str]) -> Any:
+        value = _ordered(tape, term, [*kept, *groups[0], *groups[1]])
+        return value if len(groups[0]) == len(groups[1]) == 1 else shaped(value, kept, [*groups])
+
+    y = tape("MatMul", matrices(a, leading, rows, depth), matrices(b, stack, depth, columns))
     if len(rows) != 1 or len(columns) != 1:
         kept, rest = ([*leading, *rows], columns) if len(rows) == 1 else (leading, rows + columns)
-        shape = [0] * len(kept) + [size[letter] for letter in rest]
-        require(shape.count(OPEN) <= 1)
-        y = tape("Reshape", y, np.array(shape, np.int64))
+        y = shaped(y, kept, [[letter] for letter in rest])
     return _Term(y, {letter: size[letter] for letter in (*leading, *rows, *columns)})

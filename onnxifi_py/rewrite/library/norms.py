@@ -39,6 +39,10 @@ _REDUCTIONS = {
     "ReduceSum": ("x", "ReduceMean", "x * n"),
     "ReduceMean": ("x", "ReduceSum", "x * (1 / n)"),
 }
+_UNLESS_ZERO = [
+    "x * Sign(y) / (y + (1 - Sign(y)))",
+    "x * (Min(y * (1 / least), 1) / Max(y, least))",
+]
 _GLOBAL = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
 
 
@@ -94,13 +98,13 @@ def _as_global_pool(node: ir.Node, tape: Tape) -> Any:
     return y if is_done else reshaped(tape, y, sizes(node.outputs[0]))
 
 
-@REWRITES.add("reduction", "LpNormalization")
-def _lp_normalization(node: ir.Node, tape: Tape) -> Any:
+@REWRITES.add("reduction", "LpNormalization", _UNLESS_ZERO)
+def _lp_normalization(node: ir.Node, tape: Tape, text: str) -> Any:
     """A norm of 0 gives zeros."""
     x, axis = node.inputs[0], attribute(node, "axis")
     norm = along(tape, f"ReduceL{attribute(node, 'p')}", x, [axis % len(sizes(x))])
-    least = float(np.finfo(number(node, 0).dtype).tiny)
-    return formula("x / Max(y, least)", node, tape, y=norm, least=least)
+    require((limits := np.finfo(number(node, 0).dtype)).bits > 16)
+    return formula(text, node, tape, y=norm, least=float(limits.tiny))
 
 
 @REWRITES.add("softmax-axis", "Softmax LogSoftmax")

@@ -50,7 +50,8 @@ def _by_matrix(node: ir.Node, tape: Tape, op: str) -> Any:
     """A stack of matrices times one matrix, with the stack's rows as one axis."""
     a, b = operands(node)
     rows, shape = sizes(a)[:-1], sizes(b)
-    require(len(shape) == 2 and OPEN not in shape and (len(rows) != 1 or op != "MatMul"))
+    require(len(shape) == 2 and OPEN not in shape and sizes(a)[-1:] == shape[:1])
+    require(len(rows) != 1 or op != "MatMul")
     if op == "Conv":
         kernel = np.ascontiguousarray(number(node, weight(b)).T)[..., None, None]
         y = tape(op, reshaped(tape, a, [product(rows), shape[0], 1, 1]), kernel)

@@ -14,9 +14,11 @@ from onnxifi_py.model.view import attribute
 from onnxifi_py.rewrite.library.writing import (
     OPEN,
     Rewrites,
+    along,
     number,
     operands,
     require,
+    reshaped,
     settings,
     sizes,
     stored,
@@ -32,15 +34,19 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-@REWRITES.add("conv-1d", "Conv ConvTranspose AveragePool MaxPool")
-def _of_one_row(node: ir.Node, tape: Tape) -> Any:
-    """As a picture of one row. Reshape keeps the sizes that are given as 0."""
+@REWRITES.add("conv-1d", "Conv ConvTranspose AveragePool MaxPool", ["Reshape", "Squeeze"])
+def _of_one_row(node: ir.Node, tape: Tape, op: str) -> Any:
+    """As a picture of one row."""
     own, inputs = settings(node), operands(node)
     require(len(sizes(inputs[0])) == 3 and "output_shape" not in own)
     own |= {name: [first, *own[name]] for name, first in _OF_ONE_ROW.items() if name in own}
     own |= {"pads": [0, own["pads"][0], 0, own["pads"][1]]} if "pads" in own else {}
-    rows = (tape("Reshape", value, [0, 0, 1, -1]) for value in inputs[:2])
-    return tape("Reshape", tape(node.op_type, *rows, *inputs[2:], **own), [0, 0, -1])
+    if op == "Squeeze":
+        rows = (along(tape, "Unsqueeze", value, [2]) for value in inputs[:2])
+        return along(tape, op, tape(node.op_type, *rows, *inputs[2:], **own), [2])
+    shapes = [sizes(value) for value in inputs[:2]]
+    rows = (reshaped(tape, x, [n, c, 1, w]) for x, (n, c, w) in zip(inputs, shapes, strict=False))
+    return reshaped(tape, tape(node.op_type, *rows, *inputs[2:], **own), sizes(node.outputs[0]))
 
 
 @REWRITES.add("pool-padding", "AveragePool")
@@ -84,6 +90,7 @@ def _nearest(node: ir.Node, tape: Tape) -> Any:
     require(len(scales) == len(before) and scales[0] == 1 and before[0] == after[0])
     result, shift = str(operands(node)[0].name), np.float32(0.5 if mode == "half_pixel" else 0)
     for axis in np.flatnonzero(scales != 1).tolist():
+        require(before[axis] != after[axis])  # where onnxruntime may ignore the scale
         places = (np.arange(after[axis], dtype=np.float32) + shift) / scales[axis] - shift
         chosen = _ROUNDINGS[attribute(node, "nearest_mode")](places).clip(0, before[axis] - 1)
         result = tape("Gather", result, chosen.astype(np.int32), axis=axis)
