@@ -15,7 +15,9 @@ _WINDOWS = ("AveragePool", "ConvTranspose", "LpPool", "MaxPool")
 
 def doubtful(model: Model) -> set[Node]:
     """The nodes that give such a shape, and all that follow them."""
-    givers = (model.producer[name] for name in model.only_declared if _sizes(model, name))
+    givers = (
+        model.producer[n] for n in model.only_declared & model.producer.keys() if _sizes(model, n)
+    )
     roots = {node for node in givers if "::" not in node.op}  # for others, the file is all we have
     roots.update(n for n in model.nodes.values() if n.op in _WINDOWS and _is_disputed(model, n))
     if not roots:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ import onnx
 import onnx_ir as ir
 from onnx import NodeProto
 
-from onnxifi_py.model.index import Model, Node
+from onnxifi_py.model.index import Model, Node, indexed
 from onnxifi_py.model.inference import inferred
-from onnxifi_py.model.protos import Names, all_graphs, all_nodes, refill
+from onnxifi_py.model.protos import Names, all_graphs, refill
 from onnxifi_py.model.weights import detach
 
 
@@ -78,22 +79,32 @@ def edited(
     model: Model,
     replacements: Mapping[Node, Sequence[NodeProto]],
     change: Callable[[onnx.ModelProto], object] | None = None,
+    *,
+    keeps_types: bool = False,
 ) -> Model:
     """The model with each of these nodes, at any depth, replaced. New names must be fresh.
 
     `change` may then alter the rest of it. Weights that lose their last reader are dropped.
+    An edit that `keeps_types` adds no value, which saves inferring them again.
     """
     if not replacements and change is None:
         return model
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
-    replace_nodes(proto.graph, replacements)
+    if replacements:
+        replace_nodes(proto.graph, replacements)
     if change:
         change(proto)
-    wanted = {name for node in all_nodes(proto.graph.node) for name in node.input}
-    wanted |= {v.name for graph in all_graphs(proto.graph) for v in (*graph.input, *graph.output)}
-    unread = {name for node in replacements for name in node.reads} - wanted
-    refill(proto.graph.initializer, (t for t in proto.graph.initializer if t.name not in unread))
+    unread = {name for node in replacements for name in node.reads} & model.initializers.keys()
+    for graph in all_graphs(proto.graph) if unread else ():
+        unread.difference_update(name for node in graph.node for name in node.input)
+        unread.difference_update(value.name for value in (*graph.input, *graph.output))
+    if unread:
+        refill(
+            proto.graph.initializer, (t for t in proto.graph.initializer if t.name not in unread)
+        )
     weights = {name: weight for name, weight in model.weights.items() if name not in unread}
-    weights |= detach(proto, Path(), placeholders=weights)
-    return inferred(proto, weights, model.files)
+    if keeps_types:
+        known = {key: getattr(model, key) for key in ("types", "only_declared", "is_refined")}
+        return replace(indexed(proto, weights, model.files), **known)
+    return inferred(proto, weights | detach(proto, Path(), placeholders=weights), model.files)

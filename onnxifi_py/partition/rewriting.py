@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnxifi_py.backend.refusal import Refusal
+from onnxifi_py.backend.refusal import Code, Refusal
 from onnxifi_py.model.costs import Costs, is_product
 from onnxifi_py.model.dataflow import reach
 from onnxifi_py.model.edit import edited, fresh_names
-from onnxifi_py.model.index import Node, in_order
+from onnxifi_py.model.index import Model, Node, in_order
+from onnxifi_py.model.types import UNKNOWN, is_static
 from onnxifi_py.model.view import View
 from onnxifi_py.partition.claims import Claims
 from onnxifi_py.partition.planner import Applied, Placement, Planner
@@ -117,7 +118,7 @@ class Rewriter:
                     and home > claims.device
                     and all(way.option.needs for way in found.get(node, ()))
                     and not claims.is_steered(node)
-                    and claims.why_not(node)
+                    and _may_help(planner.model, node, claims.why_not(node))
                 ]
                 if not lacking:
                     continue
@@ -205,6 +206,13 @@ class Rewriter:
 def applied(chosen: Choice) -> list[Applied]:
     """What the report says of a choice."""
     return Applied.grouped((chosen[node].option.rewrite, node) for node in in_order(chosen))
+
+
+def _may_help(model: Model, node: Node, refusal: Refusal | None) -> bool:
+    """No form of a node fixes the shapes of its results."""
+    if refusal and refusal.code is Code.OPEN_SHAPE:
+        return all(is_static(model.types.get(name, UNKNOWN)) for name in node.writes)
+    return bool(refusal)
 
 
 def _granted(chosen: Choice) -> dict[Node, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator
 from copy import copy
+from dataclasses import replace
 
 import onnx
 
@@ -11,7 +12,7 @@ from onnxifi_py.model.dataflow import reach
 from onnxifi_py.model.edit import edited
 from onnxifi_py.model.index import Graph, Model, Node
 from onnxifi_py.model.ops import DEQUANTIZE, QUANTIZE, is_random, is_shape_check
-from onnxifi_py.model.protos import all_graphs, all_nodes, refill
+from onnxifi_py.model.protos import all_graphs, refill
 from onnxifi_py.model.types import UNKNOWN, dims, is_static
 
 _RESHAPES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
@@ -40,7 +41,8 @@ def without_copies(
     copies = [node for node in model.nodes.values() if node.reads and node.writes and is_copy(node)]
     if not copies:
         return model
-    results = {v.name for graph in all_graphs(model.proto.graph) for v in graph.output}
+    inner = (body for node in model.nodes.values() for body in node.bodies.values())
+    results = {name for graph in (model.graph, *inner) for name in graph.outputs}
     renamed: dict[str, str] = {}
     dropped: dict[Node, list[onnx.NodeProto]] = {}
 
@@ -61,14 +63,16 @@ def without_copies(
         dropped[node] = []
 
     def rename(proto: onnx.ModelProto) -> None:
-        for node in all_nodes(proto.graph.node):
-            for side in (node.input, node.output):
+        for graph in all_graphs(proto.graph):
+            for side in (side for node in graph.node for side in (node.input, node.output)):
                 if not renamed.keys().isdisjoint(side):
                     side[:] = [*map(final, side)]
-        for graph in all_graphs(proto.graph):
             refill(graph.value_info, (v for v in graph.value_info if v.name not in renamed))
 
-    return edited(model, dropped, rename) if dropped else model
+    if not dropped:
+        return model
+    declared = frozenset(map(final, model.only_declared))
+    return edited(replace(model, only_declared=declared), dropped, rename, keeps_types=True)
 
 
 def tidied(model: Model, before: Model, kept: Container[str] = ()) -> Model:
@@ -85,7 +89,7 @@ def tidied(model: Model, before: Model, kept: Container[str] = ()) -> Model:
         if (source := _unshaped(model, node, kept)) != node.proto.input[0]:
             joined[node] = [copy(node.proto)]
             joined[node][0].input[0] = source
-    model = edited(model, joined)
+    model = edited(model, joined, keeps_types=True)
 
     def is_copy(node: Node) -> bool:
         if node.op not in ("Identity", "Reshape") or not is_new(node):
@@ -136,7 +140,7 @@ def without_dead_code(model: Model, before: Model) -> Model:
         return model
     spared = {node.name for node in _dead(before.graph) if not node.constant}
     while dead := [*_dead(model.graph, spared)]:  # a body may then no longer read an outer value
-        model = edited(model, {node: [] for node in dead})
+        model = edited(model, {node: [] for node in dead}, keeps_types=True)
     return model
 
 
