@@ -82,7 +82,10 @@ def fused(model: Model, chosen: Sequence[Spelling], ops: Collection[str]) -> Mod
     own = model.opsets[""]
 
     def op_for(kind: str) -> str:
-        return min(FUSED[kind], key=lambda op: (op not in ops, FUSED[kind][op] > own))
+        """onnxruntime keeps its Simplified one in ONNX's domain, where the checker refuses it."""
+        return min(
+            FUSED[kind], key=lambda op: (op not in ops, "Simplified" in op, FUSED[kind][op] > own)
+        )
 
     needed = max(own, *(FUSED[each.kind][op_for(each.kind)] for each in chosen))
     with contextlib.suppress(OnnxifiError):  # it stays as it is

@@ -21,12 +21,19 @@ class Outcome(NamedTuple):
 
 
 def search(job: Job) -> Outcome:
-    """Cut the model. If a part of a spelt-out op stays behind, try that as one op too."""
-    outcome = _settled(Planner(job))
-    if chosen := _worth_fusing(outcome.rewriter.planner):
-        other = _settled(_with_fused(outcome.rewriter.planner, chosen))
-        if _cost(other) < _cost(outcome):
-            outcome = other
+    """Cut the model. If a part of a spelt-out op is refused, try that as one op too.
+
+    The fused form comes first where the first draft already calls for it, and wins a tie: devices
+    compute it in more bits than its parts.
+    """
+    planner, outcomes = Planner(job).with_enough_types(), []
+    if early := _worth_fusing(planner):
+        outcomes.append(_settled(_with_fused(planner, early)))
+    if not outcomes or outcomes[0].planner.draft.refusals or len(outcomes[0].regions) > 1:
+        outcomes.append(_settled(planner))
+        if len(late := _worth_fusing(planner)) > len(early):
+            outcomes.insert(0, _settled(_with_fused(planner, late)))
+    outcome = min(outcomes, key=_cost)
     outcome.planner.check_steering()
     return outcome
 
@@ -50,10 +57,11 @@ def _settled(planner: Planner) -> Outcome:
         rewriter.learn_from(planner, chosen)
 
 
-def _cost(outcome: Outcome) -> tuple[bool, int, int, int]:
-    rewritten = sum(len(each.nodes) for each in outcome.rewrites if each.rewrite != "fuse")
-    left = len(outcome.planner.draft.refusals)
-    return not outcome.regions, len(outcome.regions), left, rewritten
+def _cost(outcome: Outcome) -> tuple[bool, int, bool, int]:
+    left = outcome.planner.draft.refusals
+    made = {name for each in outcome.rewrites if each.rewrite == "fuse" for name in each.nodes}
+    is_in_vain = any(node.name in made for node in left)
+    return not outcome.regions, len(outcome.regions), is_in_vain, len(left)
 
 
 def _worth_fusing(planner: Planner) -> list[Spelling]:

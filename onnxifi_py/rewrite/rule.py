@@ -40,6 +40,9 @@ class Rewrite:
             ) from error
         if written is None:
             return None
+        stored = (item.t for new in tape.nodes if not new.input for item in new.attribute)
+        if opset < 9 and not all(ir.DataType(t.data_type).is_floating_point() for t in stored):
+            return None  # there a Constant holds only floats
         several = [written] if isinstance(written, str | ir.Value) else written
         results = [each if isinstance(each, str) else str(each.name) for each in several]
         if any(value.name for value in node.outputs[len(results) :]):

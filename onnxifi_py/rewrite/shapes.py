@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 
@@ -96,7 +97,7 @@ def with_static_shapes(model: Model) -> Model:
         trusted = edited(model, {}, partial(_forget_declarations, model))
     folder = _Folder(trusted)
     folder.visit(trusted.graph)
-    doubted = doubtful(replace(trusted, types=folder.types))
+    doubted = doubtful(replace(trusted, types=folder.types), folder.values)
     folded = (node for node in folder.replacements if node not in doubted)
     replacements = {model.nodes[node.name]: folder.replacements[node] for node in folded}
     return without_dead_code(edited(model, replacements), model)
@@ -171,11 +172,11 @@ class _Folder:
         self._model = model
         self._names = fresh_names(model)
         self._valid = True  # whether the graph being visited can run at these shapes
-        self._values = {n: t for n in model.constants if (t := model.small_constant(n)) is not None}
+        self.values = {n: t for n in model.constants if (t := model.small_constant(n)) is not None}
 
     def visit(self, graph: Graph) -> None:
         for node in graph.nodes:
-            if node.op == "If" and node.reads[0] in self._values:
+            if node.op == "If" and node.reads[0] in self.values:
                 self._take_branch(node)
                 continue
             for name, body in node.bodies.items():
@@ -191,7 +192,7 @@ class _Folder:
             ):
                 self._infer(node)
             if (value := self._value(node)) is not None:
-                tensor = self._values[node.writes[0]] = numpy_helper.from_array(
+                tensor = self.values[node.writes[0]] = numpy_helper.from_array(
                     value, node.writes[0]
                 )
                 self.replacements[node] = [
@@ -200,7 +201,7 @@ class _Folder:
 
     def _take_branch(self, node: Node) -> None:
         """The other branch may be invalid at these shapes."""
-        taken = numpy_helper.to_array(self._values[node.reads[0]]).item()
+        taken = numpy_helper.to_array(self.values[node.reads[0]]).item()
         body = node.bodies["then_branch" if taken else "else_branch"]
         self.visit(body)
         nodes = [
@@ -215,7 +216,7 @@ class _Folder:
         for result, name in zip(body.outputs, node.proto.output, strict=True):
             nodes.append(onnx.helper.make_node("Identity", [result], [name], f"{node.name}/{name}"))
             self.types[name] = self.types.get(result, UNKNOWN)
-            self._values |= {name: self._values[result]} if result in self._values else {}
+            self.values |= {name: self.values[result]} if result in self.values else {}
         self.replacements[node] = nodes
 
     def _close_branch(self, node: Node, name: str) -> None:
@@ -258,11 +259,13 @@ class _Folder:
         self, node: Node, types: dict[str, onnx.TypeProto]
     ) -> dict[str, onnx.TypeProto] | None:
         schema = onnx.defs.get_schema(node.op, self._model.opsets[""])
-        values = {name: self._values[name] for name in node.reads if name in self._values}
-        opsets = list(self._model.proto.opset_import)
+        values = {name: self.values[name] for name in node.reads if name in self.values}
+        opsets, proto = list(self._model.proto.opset_import), copy(node.proto)
+        for value in (value for _, body in bodies(proto) for value in body.output):
+            value.type.CopyFrom(loosened(value.type))  # since what it declares may be stale
         with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             return onnx.shape_inference.infer_node_outputs(
-                schema, node.proto, types, values, opset_imports=opsets
+                schema, proto, types, values, opset_imports=opsets
             )
         return None
 
@@ -278,7 +281,7 @@ class _Folder:
         type_ = self.types.get(node.writes[0], UNKNOWN)
         if node.op not in _FOLDED:
             return None
-        if not (is_static(type_) and self._values.keys() >= set(node.reads)):
+        if not (is_static(type_) and self.values.keys() >= set(node.reads)):
             return None
         dtype = onnx.helper.tensor_dtype_to_np_dtype(type_.tensor_type.elem_type)
         if (
@@ -286,7 +289,7 @@ class _Folder:
             or math.prod(dim.dim_value for dim in type_.tensor_type.shape.dim) > _MOST_FOLDED
         ):
             return None
-        feed = {name: numpy_helper.to_array(self._values[name]) for name in node.reads}
+        feed = {name: numpy_helper.to_array(self.values[name]) for name in node.reads}
         ends, steps = (
             feed.get(name, np.zeros(1)) for name in [*node.proto.input, *[""] * 5][2:5:2]
         )

@@ -18,6 +18,7 @@ from onnxifi_py.model.types import UNKNOWN, dims
 _MOVERS = frozenset(
     "Concat Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze".split()
 )
+_MOVABLE = {getattr(onnx.TensorProto, name) for name in "INT8 UINT8 INT16 UINT16 INT32".split()}
 
 
 def requantized(
@@ -91,6 +92,8 @@ def _has_one_scale(trial: Model, quantizer: Node) -> bool:
 def _on_codes(trial: Model, mover: Node, source: Node, names: Names) -> list[onnx.NodeProto] | None:
     """The mover and then the dequantizer, if the axis of its scales stays an axis."""
     dequantizer, new = copy(source.proto), copy(mover.proto)
+    if trial.element_type(dequantizer.input[0]) not in _MOVABLE:
+        return None
     if mover.op == "Concat" or len(mover.writes) != 1 or attributes(dequantizer).get("block_size"):
         return None
     if dims(trial.types.get(dequantizer.input[1], UNKNOWN)) not in ((), (1,)):

@@ -208,6 +208,17 @@ def test_what_the_emulator_gets_wrong_stays_behind(text):
     assert counts(session) == [(1, 0)]
 
 
+@pytest.mark.parametrize("op", ["Exp", "Softplus", "Mish"])
+def test_very_negative_exponents_are_repaired(op):
+    model, feed = (
+        chain(op, shape="1, 8"),
+        {"x": np.float32([[2, 0, -5, -87, -90, -120, -1e3, -1e4]])},
+    )
+    session = Session(transform(model, "qnn"))
+    assert_same(session.run(None, feed), stock(model).run(None, feed), 1e-2)
+    assert counts(session) == [(1, 0)]
+
+
 def test_int64_arithmetic_is_taken_until_it_could_overflow():
     model = parse(
         "g (int64[4] i) => (float[4] y) { p = Mul(i, i) c = Cast<to=9>(p) y = Cast<to=1>(c) }"

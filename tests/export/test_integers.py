@@ -125,6 +125,30 @@ def test_a_value_without_a_scale_stays_in_float():
     assert error(result, model, samples[0]) < 1e-3
 
 
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "y = BatchNormalization(m, ones, ones, ones, variances)",
+        "f = Add(ids, ones) i = Cast<to=7>(f) r = Gather(w, i) y = MatMul(m, r)",
+        "t = Mul(m, small) s = Mul(t, large) y = Softmax(s)",
+        "y = Gemm(m, w, column)",
+        "y = Pow(m, powers)",
+        "s = Add(m, mask) l = LogSoftmax(s) y = Exp(l)",
+    ],
+)
+def test_what_rounding_would_ruin_is_kept_from_it(tail):
+    model = parse(f"""g (float[4,4] x, float[4] ids) => (float[4,4] y)
+        <float[4] ones = {{1,1,1,1}}, float[4] variances = {{1e-3, 1, 30, 2}}, float[4] powers = {{1,2,1,3}},
+        float small = {{1e-4}}, float large = {{1e4}}, float[4,1] column = {{9,-9,3,0}}, float[4] mask = {{0,0,-1e4,0}}>
+        {{ m = MatMul(x, w) {tail} }}""")
+    model = with_weights(model, w=normal(4, 4) / 2)
+    samples = [
+        {"x": normal(4, 4, seed=seed), "ids": np.float32([0, 2, 1, -1])} for seed in range(12)
+    ]
+    backend = npu(ops=f"{OPS} BatchNormalization Cast Exp Gemm LogSoftmax Pow")
+    assert error(quantize(model, samples, dtype="int16", backend=backend), model, samples[0]) < 2e-2
+
+
 def test_the_command(partition):
     onnx.save(cnn(), "model.onnx")
     inputs = []
@@ -153,6 +177,11 @@ def test_bad_requests(options, said):
     npu(["uint8", "int8", "int32"])
     with pytest.raises(OnnxifiError, match=said):
         quantize(cnn(), pictures(), **options)
+
+
+def test_a_sample_with_nan_is_refused():
+    with pytest.raises(OnnxifiError, match="NaN in 'x'"):
+        quantize(cnn(), {"x": pictures()[0]["x"] * np.nan}, dtype="int8", backend=npu())
 
 
 def test_a_quantised_model_is_not_quantised_again():

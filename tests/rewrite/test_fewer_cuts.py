@@ -21,7 +21,7 @@ from helpers import (
     unoptimised,
     with_weights,
 )
-from onnxifi_py import OnnxifiWarning, Session, transform
+from onnxifi_py import OnnxifiWarning, Session, standard_ops, transform
 
 
 def profile(text):
@@ -60,6 +60,8 @@ def test_a_stale_declaration_is_not_folded():
     [
         "r = MaxPool<kernel_shape=[1,1], strides=[2,2], ceil_mode=1>(x)",
         "d = Reshape(x, to) r = Relu(d)",
+        "s = Constant<value = float[4] {1, 1, 5, 5}>() t = Constant<value = float[4] {1, 1, 0.7, 0.7}>()"
+        'd = Resize(x, "", s) r = Resize(d, "", t)',
     ],
 )
 def test_no_rewrite_rests_on_a_shape_that_may_be_wrong(first):
@@ -73,6 +75,27 @@ def test_no_rewrite_rests_on_a_shape_that_may_be_wrong(first):
         Session(transform(model, Toy("Reshape"), deny="Relu")).run(None, feed),
         stock(model).run(None, feed),
     )
+
+
+def test_a_branchs_declared_shape_is_not_folded():
+    model = parse("""g (float[4] x, bool c) => (int64[1] y) { i = If(c) <
+        then_branch = t () => (float[2] a) { n = Greater(x, x) m = Not(n) a = Compress(x, m) },
+        else_branch = e () => (float[2] b) { p = Less(x, x) b = Compress(x, p) }> y = Shape(i) }""")
+    assert "Shape" in ops_of(transform(model, Toy("Neg")))
+
+
+@pytest.mark.parametrize(
+    ("opset", "kind", "body"),
+    [
+        (13, "float", "y = MeanVarianceNormalization<axes=[1]>(x)"),
+        (23, "double", "y = RMSNormalization(x, x)"),
+        (8, "float", "y = Flatten<axis=0>(x)"),
+    ],
+)
+def test_a_form_that_loses_digits_or_would_not_load_is_not_used(opset, kind, body):
+    model = parse(f"g ({kind}[2,4] x) => (y) {{ {body} }}", opset, 11)
+    others = standard_ops() - {model.graph.node[0].op_type}
+    assert not transform(model, Toy(*others)).rewrites
 
 
 def test_a_computed_setting_is_stored():

@@ -80,7 +80,7 @@ def activation(d):
             for op in "Relu Sigmoid Softsign Softplus Abs Neg Reciprocal Erf".split()
         ),
         *(
-            (f"{op}<alpha={d.one(0.3, 1.5)}>", d.one(12, 21))
+            (f"{op}<alpha={d.one(0.3, 1.5, -2.0)}>", d.one(12, 21))
             for op in "LeakyRelu Elu Selu Celu".split()
         ),
         ("HardSigmoid<alpha=0.3, beta=0.4>", d.one(9, 13)),
@@ -96,7 +96,7 @@ def activation(d):
 def arithmetic(d):
     x = d.x(shape := d.shape(), special=True)
     return "y = " + d.one(
-        lambda: f"Pow({x}, {d.c(d.one(1.0, 2.0, 3.0, -1.0))})",
+        lambda: f"Pow({x}, {d.c(d.one(1.0, 2.0, 3.0, 4.0, -1.0))})",
         lambda: f"Pow({d.given(abs(d.floats(shape)))}, {d.c(d.one(0.5, -0.5))})",
         lambda: f"Div({x}, {d.c(d.floats(d.broadcast(shape)))})",
         lambda: f"Div({d.c(1.0)}, {x})",
@@ -131,12 +131,15 @@ def normalisation(d):
         lambda: f"y = LpNormalization<p={d.one(1, 2)}, axis={d.axis(shape)}>({x})",
         lambda: f"y = {d.one('Softmax', 'LogSoftmax')}<axis={d.axis(shape)}>({x})",
         lambda: f"y = InstanceNormalization({x}, {by_channel()}, {by_channel()})",
+        lambda: (
+            f"y = GroupNormalization<num_groups={d.one(1, shape[1])}>({x}, {by_channel()}, {by_channel()})"
+        ),
         lambda: f"y = LayerNormalization<epsilon=0.1>({x}, {last}, {last})",
         lambda: (
             f"y = com.microsoft.SkipLayerNormalization({(t := d.x([2, 3, shape[-1]]))}, {t}, {last})"
         ),
         lambda: f"{conv} y = BatchNormalization(t, {', '.join(by_channel() for _ in range(4))})",
-    )(), d.one(17, 18)
+    )(), 21
 
 
 def product(d):
@@ -217,7 +220,7 @@ def window(d):
     counted = f"ceil_mode={d.one(0, 1)}, count_include_pad={d.one(0, 1)}"
     mode = d.one("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
     resize = f'Resize<nearest_mode="{mode}", coordinate_transformation_mode="{d.one("asymmetric", "half_pixel")}">'
-    scales = [1.0, 1.0, *(d.one(0.5, 0.6, 1.5, 2.0, 3.0) for _ in range(rank))]
+    scales = [1.0, 1.0, *(d.one(0.5, 0.6, 0.7, 1.5, 2.0, 3.0) for _ in range(rank))]
     return "y = " + d.one(
         lambda: (
             f"{d.one('Conv', 'ConvTranspose')}<{placed}>({x}, {d.c(d.floats([4, 4, *kernel]))})"

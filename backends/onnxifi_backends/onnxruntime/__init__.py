@@ -173,6 +173,8 @@ class OnnxRuntime(Backend):
             "DoubleQDQPairsRemover",
             *([] if subgraph.alone or self.precision == "f16" else ["WeightBiasQuantization"]),
         ]
+        if self._provider and "AveragePool" in subgraph.ops:
+            disabled.append("Pad_Fusion")  # which would undo the rewrite of a padded pool
         if subgraph.element_types & fp8.TYPES.keys():
             # These passes take every quantised type for an integer.
             disabled += [

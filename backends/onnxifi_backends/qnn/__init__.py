@@ -6,12 +6,12 @@ import platform
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnxifi_backends.onnxruntime import OnnxRuntime
 from onnxifi_backends.qnn import faults, log
+from onnxifi_backends.qnn.repairs import REPAIRS
 from onnxifi_backends.qnn.special import Guarded
 from onnxifi_py import (
     Compiled,
@@ -19,7 +19,6 @@ from onnxifi_py import (
     Refusal,
     Rewrite,
     Subgraph,
-    attribute,
     standard_ops,
     suggest,
 )
@@ -115,7 +114,7 @@ class Qnn(OnnxRuntime):
         return {name: said.get(name, reason) for name, reason in answer.items()}
 
     def rewrites(self) -> Sequence[Rewrite]:
-        return [Rewrite("qnn-indices", ("GatherElements", "ScatterElements"), _positive_indices)]
+        return REPAIRS
 
     def compile(self, subgraph: Subgraph) -> Compiled:
         """A precompiled file has no fallback that could take a run."""
@@ -135,18 +134,6 @@ class Qnn(OnnxRuntime):
         if log.is_wanted.get():
             options.logid, options.log_severity_level = log.LOG_ID, _WARNINGS
         return options
-
-
-def _positive_indices(node: ir.Node, tape: Any) -> Any:
-    """The Abs changes nothing, and shows our own rule that none is negative."""
-    data, indices, *rest = node.inputs
-    if not (data and data.shape and data.shape.is_static() and indices and indices.dtype):
-        return None
-    length = data.shape[attribute(node, "axis")]
-    zero, length = np.array([0, length], indices.dtype.numpy())
-    positive = tape("Where", tape("Less", indices, zero), tape("Add", indices, length), indices)
-    own = {name: item.value for name, item in node.attributes.items()}
-    return tape(node.op_type, data, tape("Abs", positive), *rest, **own)
 
 
 def _number(chip: str | int) -> int:

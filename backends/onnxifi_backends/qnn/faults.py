@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxifi_backends.qnn.repairs import LEAST_EXPONENT
 from onnxifi_py import Refusal, attribute
 
 Values = Sequence[ir.Value]
@@ -55,9 +56,11 @@ def _of_quantization(node: ir.Node, operands: Values, results: Values) -> Iterat
             yield "gets int16 wrong unless its zero point is 0"
         if node.op_type == "QuantizeLinear" and _stands_between_floats(node):
             yield "drops a rounding that has float ops on both sides"
-    weights = operands[-1].producer() if node.op_type == "MatMul" else None
+    weights = operands[1].producer() if node.op_type in ("Gemm", "MatMul") else None
     if weights and weights.op_type == "DequantizeLinear":
-        is_by_column = attribute(weights, "axis") in (-1, len(_sizes(operands[-1])) - 1)
+        is_by_column = attribute(weights, "axis") % (rank := len(_sizes(operands[1]))) == (
+            0 if attribute(node, "transB") else rank - 1
+        )
         if _has_several_scales(weights) and not is_by_column:
             yield "takes a product's scales to be those of its columns"
     if node.op_type == "QLinearMatMul" and operands[0].dtype == ir.DataType.INT8:
@@ -101,6 +104,18 @@ def _of_windows(node: ir.Node, operands: Values, results: Values) -> Iterator[st
                 and (scales * before != after).any()
             ):
                 yield "ignores a scale that gives no whole size"
+        case "MaxPool" if attribute(node, "ceil_mode") and any(
+            pads := attribute(node, "pads") or ()
+        ):
+            spans = np.add(before[2:], np.reshape(pads, (2, -1)).sum(0)) - attribute(
+                node, "kernel_shape"
+            )
+            if np.remainder(spans, attribute(node, "strides") or 1).any():
+                yield "gets the last window wrong if it has both padding and ceil_mode"
+        case "GridSample" if attribute(node, "padding_mode") == "reflection" and _is_quantized(
+            node
+        ):
+            yield "reflects quantised values wrongly"
         case "GridSample" if attribute(node, "mode") == "nearest":
             yield "picks the wrong nearest pixels"
         case "Pad" if attribute(node, "mode") == "edge":
@@ -128,9 +143,19 @@ def _of_other_ops(node: ir.Node, operands: Values, results: Values) -> Iterator[
             yield "lets the exponentials inside it overflow"
         case "Pow" if (exponent := _stored(operands[1])) is None or not exponent.all():
             yield "takes zero to the power of zero for zero"
+        case "Pow" if (
+            _is_float(first) and not _is_quantized(node) and np.isin(exponent, (0.5, 2, 4)).any()
+        ):
+            yield "gets some powers of -0 wrong"
         case "Gather" if len(_sizes(results[0])) > 4:
             yield "fails when it runs a Gather with five axes"
-        case "GatherElements" | "OneHot" | "ScatterElements":
+        case "GroupNormalization" if len(_sizes(first)) != 4:
+            yield "gets it wrong on anything but pictures"
+        case "ReduceMean" if len(_sizes(first)) > 4:
+            yield "dies on a norm that is spelt out with five axes"
+        case "Exp" if not _is_quantized(node) and not _is_bounded_below(first):
+            yield "gives huge results for inputs below -88"
+        case "GatherElements" | "GatherND" | "OneHot" | "ScatterElements":
             if not _is_never_negative(operands[node.op_type != "OneHot"]):
                 yield "gets negative indices wrong"
 
@@ -157,6 +182,13 @@ def _needs_all_bits(value: ir.Value) -> bool:
         pending += later - seen
         seen |= later
     return False
+
+
+def _is_bounded_below(value: ir.Value) -> bool:
+    giver = value.producer()
+    bounds = giver.inputs[1:2] if giver and giver.op_type in ("Clip", "Max") else ()
+    stored = [_stored(bound) for bound in bounds if bound]
+    return any(each is not None and each.min() >= LEAST_EXPONENT for each in stored)
 
 
 def _is_never_negative(indices: ir.Value) -> bool:

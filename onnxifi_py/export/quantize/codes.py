@@ -22,7 +22,7 @@ Range = tuple[float, float]
 Bits = Mapping[str, int]  # of the activations, for each node that is quantised, by name
 WeightForm = Literal["by channel", "unsigned", "signed"]
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_NORMS = ("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization")
+_NORMS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization")
 _SCALED = (*PRODUCTS, *_NORMS, "RMSNormalization")  # their second input is a weight of 8 bits
 # Their results are among their first input's values, so they keep its scale.
 SELECTS = frozenset(
@@ -131,8 +131,7 @@ class _Writer:
                 new.input[index] = self._bias(name, roundings[0].scale * roundings[1].scale.ravel())
             else:
                 values = self._values(name)
-                span = self._ranges.get(name) if name in self._ranges else _span(values)
-                roundings[index] = Rounding.of(span or (0, 0), self._scheme.dtype(bits))
+                roundings[index] = self._of_constant(name, values, self._scheme.dtype(bits))
                 new.input[index] = self._store(name, values, roundings[index])
         tape.nodes.append(new)
         for index, name in enumerate(node.proto.output):
@@ -155,6 +154,16 @@ class _Writer:
 
     def _values(self, name: str) -> np.ndarray:
         return fold(self._model, [name], evaluate)[0]
+
+    def _of_constant(self, name: str, values: np.ndarray, dtype: np.dtype[np.integer]) -> Rounding:
+        """Whole numbers stay exact, as an exponent must. Only a mask has a range of its own."""
+        if name in self._ranges:
+            return Rounding.of(self._ranges[name], dtype)
+        rounding = Rounding.of(_span(values), dtype)
+        if rounding.scale < 1 and (values == np.rint(values)).all():
+            scale = np.exp2(np.ceil(np.log2(rounding.scale * 1.01))).clip(max=1)
+            return Rounding(np.array(scale, np.float32), rounding.point)
+        return rounding
 
     def _read(self, tape: Tape, name: str, bits: int) -> tuple[str, Rounding]:
         if bits not in self._rounded[name]:
@@ -202,7 +211,7 @@ class _Writer:
             if bias in self._model.constants
             else np.zeros(1)
         )
-        if form == "by channel" and axis is not None and least.size in (1, values.shape[axis]):
+        if form == "by channel" and axis is not None and least.size == (least.shape or [1])[-1]:
             others = tuple(other for other in range(values.ndim) if other != axis)
             largest = abs(values).max(others, keepdims=True)
             scale = np.maximum(largest / 127, np.resize(least, largest.shape).clip(_LEAST_SCALE))

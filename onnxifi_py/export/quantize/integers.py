@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
+
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError
-from onnxifi_py.export.quantize.codes import Range, Scheme, data_of, is_float, with_codes
+from onnxifi_py.export.quantize.codes import Range, Scheme, is_float, with_codes
 from onnxifi_py.export.quantize.probing import AsIntegers, has_codes, scheme_for
 from onnxifi_py.export.quantize.ranges import beyond_codes, calibrated, needed
 from onnxifi_py.export.quantize.result import Placement, Quantized, weight_bytes
@@ -33,12 +35,21 @@ _MOST_TRIES = 4  # with a tighter aim each time, if the backend is less exact th
 def to_integers(job: Job, samples: Sequence[Feed], bits: int, tolerance: float | None) -> Quantized:
     """Rewrite, calibrate, quantise what the job's one backend then takes, and measure that on it."""
     (backend,) = job.backends
+    for name, array in (item for feed in samples for item in feed.items()):
+        if np.asarray(array).dtype.kind == "f" and np.isnan(array).any():
+            raise OnnxifiError(f"A sample has NaN in {name!r}, so no scale can be set from it.")
     model = _prepared(job, opset=21 if bits == 16 or tolerance is not None else 13)
     announce(f"Asking {backend.name} about codes")
-    if (scheme := scheme_for(model, backend, bits)) is None:
-        raise OnnxifiError(_why_nothing(replace(job, model=model), bits))
-    floats = _cut_as_integers(replace(job, model=model), bits, scheme)
+    scheme = scheme_for(model, backend, bits) or Scheme()
+    as_integers = Handle(AsIntegers(backend, bits, scheme))
+    floats = partition(replace(job, model=model, backends=[as_integers]))
+    if not floats.regions:
+        raise OnnxifiError(_why_nothing(floats, bits))
     quantizer = _Quantizer(job, floats, samples, bits, scheme)
+    if not quantizer.widths:
+        causes = (f"Of {name!r}, {why}" for name, why in quantizer.unsuited.items())
+        cause = next(causes, "Its main graph has no float32 arithmetic that the backend takes")
+        raise OnnxifiError(f"Nothing of the model can be quantised. {cause}.")
     widest = 16 if bits == 16 or (tolerance is not None and scheme_for(model, backend, 16)) else 8
     aim = tolerance
     for _ in range(_MOST_TRIES):
@@ -93,15 +104,8 @@ def _prepared(job: Job, opset: int) -> Model:
     )
 
 
-def _cut_as_integers(job: Job, bits: int, scheme: Scheme) -> Partition:
-    return partition(replace(job, backends=[Handle(AsIntegers(job.backends[0], bits, scheme))]))
-
-
-def _why_nothing(job: Job, bits: int) -> str:
-    problem = f"Backend {job.backends[0].name!r} takes none of the model as int{bits}"
-    if not any(data_of(job.model, node) for node in job.model.graph.live):
-        return f"{problem}: its main graph has no float32 arithmetic."
-    part = _cut_as_integers(job, bits, Scheme())
+def _why_nothing(part: Partition, bits: int) -> str:
+    problem = f"Backend {part.backends[0].name!r} takes none of the model as int{bits}"
     left = max(
         part.fallback, key=lambda each: part.costs.flops(part.source.nodes[each.node]), default=None
     )

@@ -53,9 +53,9 @@ def _refused(subgraph: Subgraph, backend: Handle, bits: int, scheme: Scheme) -> 
 def scheme_for(model: Model, backend: Handle, bits: int) -> Scheme | None:
     """The codes with which it takes the most of a few of the model's nodes. None if it takes none."""
     listed, probes = backend.supported_ops(), dict[str, Node]()
-    for node in sorted(model.graph.live, key=lambda node: node.op not in PRODUCTS):
-        has_weight = node.op not in PRODUCTS or node.proto.input[1] in model.constants
-        if node.op in listed and data_of(model, node) and has_weight:
+    products = [n for n in model.graph.live if n.op in PRODUCTS and n.reads[-1] in model.constants]
+    for node in (*products, *model.graph.live):
+        if node.op in listed and data_of(model, node) and node.op != "BatchNormalization":
             probes.setdefault(node.op, node)
     best, most = None, 0
     for is_signed in (False, True):
@@ -87,8 +87,15 @@ class AsIntegers(Backend):
         self.name, self.takes_idle_regions = backend.name, backend.takes_idle_regions
 
     def supported_ops(self) -> Collection[str]:
-        """A rounding can do the work of a Relu or Clip, and leaves no NaN to look for."""
-        return (self._backend.supported_ops() | {"Clip", "Relu"}) - {"IsInf", "IsNaN"}
+        """A rounding can do the work of a Relu or Clip, and leaves no NaN to look for.
+
+        A variance does not bear rounding, so BatchNormalization must be folded.
+        """
+        return (self._backend.supported_ops() | {"Clip", "Relu"}) - {
+            "BatchNormalization",
+            "IsInf",
+            "IsNaN",
+        }
 
     def why_unsupported(self, node: ir.Node) -> str | None:
         if any(item.type == ir.AttributeType.GRAPH for item in node.attributes.values()):

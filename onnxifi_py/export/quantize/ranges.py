@@ -15,7 +15,7 @@ import onnx
 from onnxifi_py.backend.discovery import FALLBACK, backend_class
 from onnxifi_py.errors import OnnxifiError, gist
 from onnxifi_py.export.quantize.codes import SELECTS, Range, data_of, is_float, only_reader
-from onnxifi_py.model.costs import Costs
+from onnxifi_py.model.costs import Costs, is_product
 from onnxifi_py.model.edit import edited
 from onnxifi_py.model.index import Model, Node
 from onnxifi_py.model.inference import port
@@ -30,6 +30,8 @@ Ranges = dict[str, Range]
 _MASKED = 9e3  # a constant of this size on its way to a Softmax is a mask
 _FEW = 64  # values, whose common sign may be chance
 _LARGEST = 1e12  # beyond which a value is a marker, which no scale could share with the others
+_WHOLE = onnx.TensorProto.INT32, onnx.TensorProto.INT64
+_SOFTMAXES = "LogSoftmax", "Softmax"
 _CARRY_MASKS = SELECTS | {"Add", "Concat", "Div", "Max", "Min", "Mul", "Neg", "Sub", "Where"}
 # Beyond these inputs the results no longer change, by more than 16 bits would show.
 _SATURATION = {
@@ -113,11 +115,31 @@ def beyond_codes(
             return not abs(fold(model, [name], evaluate)[0]).max(initial=0) < _LARGEST
         return not all(abs(end) < _LARGEST for end in ranges.get(name, (math.nan,)))
 
-    found = {}
+    found = dict.fromkeys((node.name for node in _exact(model)), "its result must be exact")
     for node in nodes:
+        if node.op == "Pow" and node.reads[-1] in model.constants:
+            exponents = fold(model, node.reads[-1:], evaluate)[0]
+            if exponents.size > 1 and (exponents % 1).any():
+                found[node.name] = "its exponents must be exact"
         floats = [*data_of(model, node).values(), *(n for n in node.writes if is_float(model, n))]
         if name := next(filter(is_wild, floats), None):
             found[node.name] = f"{name!r} is huge, infinite or NaN, so it has no scale"
+    return found
+
+
+def _exact(model: Model) -> set[Node]:
+    """The nodes that turn floats into sizes or indices, or look for NaN, and those since a product."""
+    found, wanted = set[Node](), set[str]()
+    for node in reversed(model.graph.live):
+        is_whole = node.op == "Cast" and model.element_type(node.writes[0]) in _WHOLE
+        if node.op in ("IsInf", "IsNaN"):
+            found.update(model.graph.readers[node.reads[0]])
+        if is_whole or node.op in ("IsInf", "IsNaN", "Range") or not wanted.isdisjoint(node.writes):
+            if not is_product(node):
+                found.add(node)
+                wanted.update(name for name in node.reads if is_float(model, name))
+        elif node.op == "Resize":
+            wanted.update(name for name in node.reads[1:] if is_float(model, name))
     return found
 
 
@@ -136,7 +158,7 @@ class _Masks:
         for name in leading:
             if name in model.constants:
                 values = fold(model, [name], evaluate)[0]
-                if (is_mask := abs(values) >= _MASKED).any():
+                if (is_mask := abs(values) >= _MASKED).any() and not self._scales(name):
                     rest = values[~is_mask]
                     self._ordinary[name] = float(rest.min(initial=0)), float(rest.max(initial=0))
             elif name in model.graph.inputs:  # which is a mask if it holds nothing else
@@ -152,8 +174,17 @@ class _Masks:
         model, others, found = self._model, set(self._model.graph.outputs), set[str]()
         for node in reversed(model.graph.live):
             carries = node.op in _CARRY_MASKS and others.isdisjoint(node.writes)
-            (found if carries or node.op == "Softmax" else others).update(node.reads)
+            (found if carries or node.op in _SOFTMAXES else others).update(node.reads)
         return {name for name in found - others if is_float(model, name)}
+
+    def _scales(self, name: str) -> bool:
+        """Whether a constant is a divisor, or a factor of more than zeros and ones."""
+        return any(
+            node.op == "Div" or not {*self._seen.get(other, (2,))} <= {-1, 0, 1}
+            for node in self._model.graph.readers[name]
+            for other in node.reads
+            if node.op in ("Div", "Mul") and other != name
+        )
 
     def _rest(self, name: str) -> Range:
         if name in self._ordinary or name in self._seen:
@@ -183,10 +214,12 @@ class _Masks:
         """`margin` is how far below the least score a masked one must lie."""
         ranges: Ranges = {}
         depths: dict[str, float] = {}  # how far a mask must reach, to sink the largest score
-        for node in (node for node in self._model.graph.live if node.op == "Softmax"):
+        for node in (node for node in self._model.graph.live if node.op in _SOFTMAXES):
             if (name := node.reads[0]) in self._ordinary:
                 low, high = self._ordinary[name]
-                ranges[name], depths[name] = (low - margin, high), high - low + margin
+                below = margin if node.op == "Softmax" else math.inf  # a logarithm shows it all
+                ranges[name], depths[name] = (low - below, high), high - low + below
+                ranges |= {node.writes[0]: (-below, 0)} if node.op == "LogSoftmax" else {}
         for node in reversed(self._nodes):
             depth = max(depths.get(name, 0) for name in node.writes)
             for name in self._ordinary.keys() & node.reads:

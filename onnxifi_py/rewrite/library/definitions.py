@@ -13,11 +13,27 @@ from onnxifi_py.model.ops import spell_out_defaults
 from onnxifi_py.model.protos import attributes, bodies
 from onnxifi_py.rewrite.rule import Results, Rewrite
 
+_WIDE = (
+    ir.DataType.DOUBLE,
+    ir.DataType.INT32,
+    ir.DataType.INT64,
+    ir.DataType.UINT32,
+    ir.DataType.UINT64,
+)
+
 
 def _expand(node: ir.Node, tape: Tape) -> Results:
     call = ir.serde.serialize_node(node)
     function = _definition(node, call)
     if function is None or any(any(bodies(inner)) for inner in function.node):
+        return None
+    casts = (attributes(inner).get("to") for inner in function.node if inner.op_type == "Cast")
+    if (
+        node.inputs
+        and node.inputs[0]
+        and node.inputs[0].dtype in _WIDE
+        and ir.DataType.FLOAT in casts
+    ):
         return None
     local = dict.fromkeys(("", *function.input), "") | dict(
         zip(function.input, call.input, strict=False)
@@ -59,8 +75,9 @@ def _definition(node: ir.Node, call: onnx.NodeProto) -> onnx.FunctionProto | Non
 def _defined_ops() -> set[str]:
     schemas: Any = (s for s in onnx.defs.get_all_schemas() if not s.domain)
     ops = {s.name for s in schemas if s.has_function or s.has_context_dependent_function}
-    # The first would draw other numbers, and the definitions of the others overflow.
-    return ops - {"Bernoulli", "ReduceLogSumExp", "Softplus"}
+    # The first would draw other numbers, the next two overflow, and in a norm's the digits cancel.
+    norms = {op for op in ops if op.endswith("Normalization")}
+    return ops - {"Bernoulli", "ReduceLogSumExp", "Softplus", *norms}
 
 
 REWRITES = [Rewrite("definition", _defined_ops(), _expand)]

@@ -74,7 +74,7 @@ def _product(tape: Tape, a: _Term, b: _Term, needed: set[str]) -> _Term:
     stack = [letter for letter in a.axes if letter in b.axes and letter in needed]
     depth = [letter for letter in a.axes if letter in b.axes and letter not in needed]
     rows, columns = ([n for n in x.axes if n not in y.axes] for x, y in ((a, b), (b, a)))
-    require(all(a.axes[n] == b.axes[n] or OPEN in (a.axes[n], b.axes[n]) for n in depth))
+    require(all(a.axes[n] == b.axes[n] for n in depth))
     size = {n: max(a.axes.get(n, OPEN), b.axes.get(n, OPEN)) for n in (*a.axes, *b.axes)}
     size |= {n: OPEN for n in stack if size[n] == 1 and OPEN in (a.axes[n], b.axes[n])}
     leading, rows = (stack, rows) if stack else (rows[:-1], rows[-1:])

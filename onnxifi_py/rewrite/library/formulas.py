@@ -33,7 +33,7 @@ _ACTIVATIONS = {
     "PRelu": ["Relu(x) - Relu(x * -1) * y"],
     "Elu": ["Relu(x) + (Exp(Min(x, 0)) + -1) * alpha"],
     "Selu": ["Elu(x, alpha=alpha) * gamma"],
-    "Celu": ["Elu(x * (1 / alpha)) * alpha"],
+    "Celu": ["Relu(x) + Min((Exp(x * (1 / alpha)) + -1) * alpha, 0)"],
     "Sigmoid": ["1 / (Exp(x * -1) + 1)"],
     "Softsign": ["x / (Abs(x) + 1)"],
     "Softplus": ["Relu(x) + Log(Exp(Abs(x) * -1) + 1)"],
@@ -46,7 +46,15 @@ _ARITHMETIC = {
     "Sub": ["x + y * -1"],
     "Reciprocal": ["1 / x", "Pow(x, -1)"],
 }
-_POWERS = {1: "x", 2: "x * x", 3: "x * x * x", 0.5: "Sqrt(x)", -0.5: "1 / Sqrt(x)", -1: "1 / x"}
+_POWERS = {
+    1: "x",
+    2: "x * x",
+    3: "x * x * x",
+    4: "x * x * x * x",
+    0.5: "Sqrt(x)",
+    -0.5: "1 / Sqrt(x)",
+    -1: "1 / x",
+}
 # The spellings that exporters write, and so those that compilers fuse.
 _GELUS = ["x * {} * 0.5", "x * 0.5 * {}", "x * ({} * 0.5)"]
 _CURVES = {

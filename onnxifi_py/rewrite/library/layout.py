@@ -105,7 +105,11 @@ def _scalar_gather(node: ir.Node, tape: Tape, op: str) -> Any:
     part = _element(tape, x, axis, stored(indices).item())
     if op == "Reshape":
         return reshaped(tape, part, sizes(node.outputs[0]))
-    return along(tape, op, part, [axis]) if indices.shape == [] else part
+    return (
+        along(tape, op, part, [axis if axis >= 0 else axis % len(sizes(x))])
+        if indices.shape == []
+        else part
+    )
 
 
 @REWRITES.add("int32-indices", "Gather GatherElements ScatterElements")

@@ -89,10 +89,10 @@ def _global_pool(node: ir.Node, tape: Tape) -> Any:
 @REWRITES.add("reduction", " ".join(_GLOBAL.values()))
 def _as_global_pool(node: ir.Node, tape: Tape) -> Any:
     shape, axes = sizes(node.inputs[0]), reduced_axes(node)
-    require(axes == [*range(axes[0], len(shape))] and number(node, 1))
+    require(axes == [*range(axes[0], len(shape))] and number(node, 1).dtype != np.float64)
     x: Any = node.inputs[0]
     if (axes[0], len(shape)) != (2, 4):
-        x = reshaped(tape, x, [1, product(shape[: axes[0]]), 1, product(shape[axes[0] :])])
+        x = reshaped(tape, x, [product(shape[: axes[0]]), 1, 1, product(shape[axes[0] :])])
     y = tape(next(pool for pool in _GLOBAL if _GLOBAL[pool] == node.op_type), x)
     is_done = (axes[0], len(shape)) == (2, 4) and attribute(node, "keepdims")
     return y if is_done else reshaped(tape, y, sizes(node.outputs[0]))
@@ -147,4 +147,15 @@ def _instance_norm(node: ir.Node, tape: Tape) -> Any:
     axes = range(2, len(sizes(x)))
     scale, bias = (reshaped(tape, each, [OPEN] + [1] * len(axes)) for each in weights)
     y = normalised(node, tape, x, axes, centred=True, epsilon=1e-5)
+    return tape("Add", tape("Mul", y, scale), bias)
+
+
+@REWRITES.add("layer-norm", "GroupNormalization")
+def _group_norm(node: ir.Node, tape: Tape) -> Any:
+    x, *weights = operands(node)
+    (batch, *rest), groups = sizes(x), attribute(node, "num_groups")
+    require(tape.opset >= 21 and OPEN not in rest)  # before which its scale was by group
+    rows = reshaped(tape, x, [batch, groups, product(rest) // groups])
+    y = reshaped(tape, normalised(node, tape, rows, [2], centred=True, epsilon=1e-5), sizes(x))
+    scale, bias = (reshaped(tape, each, [OPEN] + [1] * (len(rest) - 1)) for each in weights)
     return tape("Add", tape("Mul", y, scale), bias)

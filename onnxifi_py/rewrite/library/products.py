@@ -53,6 +53,7 @@ def _by_matrix(node: ir.Node, tape: Tape, op: str) -> Any:
     require(len(shape) == 2 and OPEN not in shape and sizes(a)[-1:] == shape[:1])
     require(len(rows) != 1 or op != "MatMul")
     if op == "Conv":
+        require(number(node, 0).dtype != np.float64)
         kernel = np.ascontiguousarray(number(node, weight(b)).T)[..., None, None]
         y = tape(op, reshaped(tape, a, [product(rows), shape[0], 1, 1]), kernel)
     else:

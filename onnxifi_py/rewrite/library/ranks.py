@@ -104,6 +104,7 @@ def _reshape(node: ir.Node, tape: Tape) -> Any:
 @REWRITES.add("lower-rank", _ELEMENTWISE, [_USUAL, 1])
 def _elementwise(node: ir.Node, tape: Tape, most: int) -> Any:
     result = sizes(node.outputs[0])
+    require(all(len(sizes(value)) <= len(result) for value in node.inputs))
     shapes = [_aligned(sizes(value), len(result)) for value in node.inputs]
     runs = _broadcast_runs(result, shapes, most)
     require(not result or len(runs) < len(result) > most)

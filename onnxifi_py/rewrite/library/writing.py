@@ -151,6 +151,7 @@ def sliced(tape: Tape, x: Any, axis: int, start: int, end: int) -> str:
 
 def clipped(tape: Tape, x: Any, lowest: np.ndarray, highest: np.ndarray) -> str:
     """A Clip."""
+    require(tape.opset >= 12 or lowest.dtype != np.float64)
     if tape.opset < 11:
         return tape("Clip", x, min=float(lowest), max=float(highest))
     return tape("Clip", x, lowest, highest)

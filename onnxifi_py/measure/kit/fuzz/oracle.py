@@ -187,7 +187,9 @@ class Oracle:
         for node, session in self._draft.nodes:
             operands = {name: values[name] for name in node.input if name}
             exact = node.op_type in ROUND_NOTHING or node.name in self._undisturbed
-            divides_roughly = node.op_type == "QuantizeLinear" and self._is_half
+            divides_roughly = node.op_type == "QuantizeLinear" and (
+                self._is_half or self.allows_saturation
+            )
             if numbers and (
                 divides_roughly or "Normalization" in node.op_type or node.op_type == "ReduceLogSum"
             ):
@@ -222,7 +224,8 @@ class Oracle:
             _ROUNDING[result.dtype.name], self._tolerance / 10 * (self._tolerance > 1e-3)
         )
         if numbers.random() < 0.3:  # as engines flush what is too small to be normal, or to matter
-            return np.where(np.abs(result) < 2e-38 + relative * size, result.dtype.type(0), result)
+            least = 2**-14 if self.allows_saturation else 2e-38
+            return np.where(np.abs(result) < least + relative * size, result.dtype.type(0), result)
         return np.asarray(
             result + relative * size * numbers.uniform(-1, 1, result.shape), result.dtype
         )
