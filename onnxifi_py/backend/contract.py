@@ -55,7 +55,8 @@ class Backend(ABC):
 
     saturates: bool = False
     """Whether its floats have float16's range, and no NaN or infinity. The fuzzer then does not
-    judge a run with ordinary inputs in which a value inside the region is beyond that."""
+    judge a run with ordinary inputs in which a value inside the region is beyond that, and
+    lets quantised activations be off by a code."""
 
     @abstractmethod
     def supported_ops(self) -> Collection[str]:

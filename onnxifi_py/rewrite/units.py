@@ -92,7 +92,7 @@ def _has_one_scale(trial: Model, quantizer: Node) -> bool:
 def _on_codes(trial: Model, mover: Node, source: Node, names: Names) -> list[onnx.NodeProto] | None:
     """The mover and then the dequantizer, if the axis of its scales stays an axis."""
     dequantizer, new = copy(source.proto), copy(mover.proto)
-    if trial.element_type(dequantizer.input[0]) not in _MOVABLE:
+    if trial.element_type(dequantizer.input[0]) not in (*_MOVABLE, 0):  # or moved already
         return None
     if mover.op == "Concat" or len(mover.writes) != 1 or attributes(dequantizer).get("block_size"):
         return None

@@ -56,13 +56,24 @@ def _of_quantization(node: ir.Node, operands: Values, results: Values) -> Iterat
             yield "gets int16 wrong unless its zero point is 0"
         if node.op_type == "QuantizeLinear" and _stands_between_floats(node):
             yield "drops a rounding that has float ops on both sides"
-    weights = operands[1].producer() if node.op_type in ("Gemm", "MatMul") else None
+    weights = operands[1].producer() if node.op_type in ("Conv", "Gemm", "MatMul") else None
     if weights and weights.op_type == "DequantizeLinear":
-        is_by_column = attribute(weights, "axis") % (rank := len(_sizes(operands[1]))) == (
-            0 if attribute(node, "transB") else rank - 1
+        points = _stored(weights.inputs[2]) if weights.inputs[2:] and weights.inputs[2] else None
+        rank, is_by_row = (
+            len(_sizes(operands[1])),
+            node.op_type == "Conv" or attribute(node, "transB"),
         )
-        if _has_several_scales(weights) and not is_by_column:
+        if _has_several_scales(weights) and attribute(weights, "axis") not in (
+            (0, -rank) if is_by_row else (-1, rank - 1)
+        ):
             yield "takes a product's scales to be those of its columns"
+        if (
+            node.op_type == "Conv"
+            and points is not None
+            and points.dtype == np.int8
+            and points.any()
+        ):
+            yield "gets int8 filters wrong unless their zero point is 0"
     if node.op_type == "QLinearMatMul" and operands[0].dtype == ir.DataType.INT8:
         yield "gets this product of int8 wrong"
 
@@ -141,18 +152,21 @@ def _of_other_ops(node: ir.Node, operands: Values, results: Values) -> Iterator[
             yield "gets it wrong on an axis of size 1"
         case "Mish" | "Softplus" | "ReduceLogSumExp":
             yield "lets the exponentials inside it overflow"
-        case "Pow" if (exponent := _stored(operands[1])) is None or not exponent.all():
-            yield "takes zero to the power of zero for zero"
-        case "Pow" if (
-            _is_float(first) and not _is_quantized(node) and np.isin(exponent, (0.5, 2, 4)).any()
-        ):
-            yield "gets some powers of -0 wrong"
+        case "Pow":
+            if (exponent := _stored(operands[1])) is None or not exponent.all():
+                yield "takes zero to the power of zero for zero"
+            elif (
+                _is_float(first)
+                and not _is_quantized(node)
+                and np.isin(exponent, (0.5, 2, 4)).any()
+            ):
+                yield "gets some powers of -0 wrong"
         case "Gather" if len(_sizes(results[0])) > 4:
             yield "fails when it runs a Gather with five axes"
         case "GroupNormalization" if len(_sizes(first)) != 4:
             yield "gets it wrong on anything but pictures"
-        case "ReduceMean" if len(_sizes(first)) > 4:
-            yield "dies on a norm that is spelt out with five axes"
+        case "LayerNormalization" | "ReduceMean" if len(_sizes(first)) > 4:
+            yield "dies on a norm with five axes"
         case "Exp" if not _is_quantized(node) and not _is_bounded_below(first):
             yield "gives huge results for inputs below -88"
         case "GatherElements" | "GatherND" | "OneHot" | "ScatterElements":

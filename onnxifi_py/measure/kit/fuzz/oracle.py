@@ -183,7 +183,8 @@ class Oracle:
 
     def _values(self, feed: Feed, numbers: np.random.Generator | None) -> dict[str, np.ndarray]:
         """Every value, computed node by node. With `numbers`, each gets a rounding error."""
-        values = {value.name: value.array for value in self._draft.constants} | dict(feed)
+        stored = {value.name: value.array for value in self._draft.constants}
+        values = stored | dict(feed)
         for node, session in self._draft.nodes:
             operands = {name: values[name] for name in node.input if name}
             exact = node.op_type in ROUND_NOTHING or node.name in self._undisturbed
@@ -198,6 +199,12 @@ class Oracle:
             for name, result in zip(node.output, session.run(None, operands), strict=True):
                 if numbers and result.dtype.kind == "f" and not exact:
                     result = self._with_noise(node.op_type, result, [*operands.values()], numbers)
+                if numbers and self.allows_saturation and node.op_type == "DequantizeLinear":
+                    result = (
+                        result
+                        if node.input[0] in stored
+                        else _unrounded(result, operands[node.input[1]], numbers)
+                    )
                 values[name] = np.asarray(result)
         return values
 
@@ -229,6 +236,11 @@ class Oracle:
         return np.asarray(
             result + relative * size * numbers.uniform(-1, 1, result.shape), result.dtype
         )
+
+
+def _unrounded(result: np.ndarray, scale: np.ndarray, numbers: np.random.Generator) -> np.ndarray:
+    """An NPU may skip a rounding, or round the other way, so an activation is sure only to half a code."""
+    return np.asarray(result + scale.max() * numbers.uniform(-0.5, 0.5, result.shape), result.dtype)
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
