@@ -219,6 +219,17 @@ def test_very_negative_exponents_are_repaired(op):
     assert counts(session) == [(1, 0)]
 
 
+def test_a_spelt_out_rms_norm_is_right_for_a_stack_and_for_large_values():
+    model = parse(
+        """g (float[2,16,32] x) => (float[2,16,32] y) <float two = {2}, float e = {0.01}> {
+        p = Pow(x, two) m = ReduceMean<axes=[-1]>(p) v = Add(m, e) s = Sqrt(v) y = Div(x, s) }""",
+        17,
+    )
+    session, feed = Session(transform(model, "qnn")), {"x": normal(2, 16, 32) * 300}
+    assert relative_error(session.run(None, feed)[0], stock(model).run(None, feed)[0]) < 1e-2
+    assert counts(session) == [(1, 0)]
+
+
 def test_int64_arithmetic_is_taken_until_it_could_overflow():
     model = parse(
         "g (int64[4] i) => (float[4] y) { p = Mul(i, i) c = Cast<to=9>(p) y = Cast<to=1>(c) }"

@@ -57,6 +57,8 @@ def _of_quantization(node: ir.Node, operands: Values, results: Values) -> Iterat
         if node.op_type == "QuantizeLinear" and _stands_between_floats(node):
             yield "drops a rounding that has float ops on both sides"
     weights = operands[1].producer() if node.op_type in ("Conv", "Gemm", "MatMul") else None
+    while weights and weights.op_type in ("Reshape", "Unsqueeze") and node.op_type == "Conv":
+        weights = weights.inputs[0].producer() if weights.inputs[0] else None
     if weights and weights.op_type == "DequantizeLinear":
         points = _stored(weights.inputs[2]) if weights.inputs[2:] and weights.inputs[2] else None
         rank, is_by_row = (
@@ -163,6 +165,10 @@ def _of_other_ops(node: ir.Node, operands: Values, results: Values) -> Iterator[
                 yield "gets some powers of -0 wrong"
         case "Gather" if len(_sizes(results[0])) > 4:
             yield "fails when it runs a Gather with five axes"
+        case "RMSNormalization" | "SimplifiedLayerNormalization" if (
+            max(_sizes(first)[:-2], default=1) > 1
+        ):
+            yield "skips rows of a stack of matrices"
         case "GroupNormalization" if len(_sizes(first)) != 4:
             yield "gets it wrong on anything but pictures"
         case "LayerNormalization" | "ReduceMean" if len(_sizes(first)) > 4:

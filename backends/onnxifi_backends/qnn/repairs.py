@@ -39,7 +39,23 @@ def _positive_indices(node: ir.Node, tape: Any) -> Any:
     return tape(node.op_type, data, tape("Abs", positive), *rest, **own)
 
 
+def _one_matrix(node: ir.Node, tape: Any) -> Any:
+    x, scale = node.inputs
+    if not (x and x.shape and x.shape.is_static() and len(shape := x.shape.numpy()) > 2):
+        return None
+    if (
+        attribute(node, "axis") not in (None, -1, len(shape) - 1)
+        or not scale
+        or len(scale.shape or ()) != 1
+    ):
+        return None
+    own = {name: item.value for name, item in node.attributes.items()} | {"axis": -1}
+    rows = tape("Reshape", x, [1, -1, shape[-1]])
+    return tape("Reshape", tape(node.op_type, rows, scale, **own), shape)
+
+
 REPAIRS = [
+    Rewrite("qnn-rms-norm", ["RMSNormalization", "SimplifiedLayerNormalization"], _one_matrix),
     Rewrite("qnn-exp", ["Exp"], _bounded_exp),
     Rewrite("qnn-indices", INDEXED, _positive_indices),
 ]
