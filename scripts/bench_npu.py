@@ -160,7 +160,9 @@ def measure(title: str, case: Case, folder: Path) -> None:
     seconds = time.perf_counter() - started
     result = compile_model(part, compiled, [case.feed(0)])
     ours = on_stock(compiled, case.chip, case.feed(2))
-    if ours is None:
+    compile_model(part, folder / "apart.onnx", embed=False)
+    apart = on_stock(folder / "apart.onnx", case.chip)
+    if ours is None or apart is None:
         sys.exit(f"{title}: the compiled file does not load")
     print(
         f"{title}: {ours['graphs']} graphs with {result.flops_precompiled / result.flops:.2%} of the FLOPs, "
@@ -177,7 +179,7 @@ def measure(title: str, case: Case, folder: Path) -> None:
         f"  Qualcomm alone: {theirs['graphs']} graphs with {share:.2%}, error {error:.1e}, "
         f"and starts in {theirs['seconds']:.2f} s. "
         f"transform takes {seconds / theirs['seconds']:.1f}x that, and our file starts "
-        f"{theirs['seconds'] / ours['seconds']:.1f}x as fast"
+        f"{theirs['seconds'] / ours['seconds']:.1f}x as fast, or {theirs['seconds'] / apart['seconds']:.1f}x with --no-embed"
     )
 
 

@@ -19,6 +19,9 @@ def compile_(
     ] = None,
     inputs: options.Samples = None,
     tolerance: options.Tolerance = None,
+    embed: Annotated[
+        bool, Option(help="Keep the code in the file. From files beside it, it starts much sooner.")
+    ] = True,
     as_json: options.Json = False,
 ) -> None:
     """Write one file with precompiled regions, for onnxruntime with the vendor's provider."""
@@ -33,10 +36,10 @@ def compile_(
     part = cut_options.partitioned(path)
     if not (as_json or isinstance(part, Path)):
         print(f"{partition_report(part, path.name)}\n")
-    result = compile_model(part, output, samples, tolerance=tolerance)
+    result = compile_model(part, output, samples, tolerance=tolerance, embed=embed)
     if as_json:
         options.print_json(result.to_dict() | {"output": str(output)})
     else:
-        print(f"{compile_report(result)}\nWrote {output}")
+        print(f"{compile_report(result)}\nWrote {', '.join([str(output), *result.code_files])}")
     if not result.ok:
         raise Exit(1)

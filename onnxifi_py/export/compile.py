@@ -15,7 +15,7 @@ from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError, gist
 from onnxifi_py.export.ports import with_device_layouts
 from onnxifi_py.measure.reference import Reference
-from onnxifi_py.model.contexts import SUFFIX
+from onnxifi_py.model.contexts import SUFFIX, unembed_contexts
 from onnxifi_py.model.costs import Costs
 from onnxifi_py.model.dataflow import reach
 from onnxifi_py.model.edit import edited, fresh_names
@@ -25,7 +25,7 @@ from onnxifi_py.model.protos import Names, refill
 from onnxifi_py.model.read import Source
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.model.types import is_static
-from onnxifi_py.model.write import check_target, write_model
+from onnxifi_py.model.write import check_target, companions, write_model
 from onnxifi_py.progress import announce
 from onnxifi_py.regions.enclosed import Enclosed, enclosed
 from onnxifi_py.regions.engines import Engines
@@ -50,6 +50,7 @@ class Compilation:
     not_shipped: list[Enclosed]
     tolerance: float
     differences: dict[str, Difference] | None  # of the written file's outputs, if it was checked
+    code_files: list[str]  # beside it, unless its code is embedded
 
     @property
     def ok(self) -> bool:
@@ -68,11 +69,13 @@ def compile_model(
     *,
     tolerance: float | None = None,
     backends: Spec | Iterable[Spec] = (),
+    embed: bool = True,
 ) -> Compilation:
     """Write the model with EPContext nodes in place of its regions, and the rest as plain nodes.
 
     With `inputs`, the nodes that the backend gets wrong on them move first, and the written file is
-    then run and compared with the fallback. `backends` are as for Session.
+    then run and compared with the fallback. `backends` are as for Session. Without `embed`, each
+    region's code goes into a file beside the model, from which a provider starts much sooner.
     """
     part, target = load(model), Path(path)
     source, hidden = part.source, enclosed(part.source, part.regions)
@@ -93,7 +96,10 @@ def compile_model(
         cause = f"Its regions lie {hidden[0]}" if hidden else "'partition MODEL --explain' says why"
         raise OnnxifiError(f"Nothing is offloaded, so there is nothing to compile. {cause}.")
     compiled = _with_contexts(with_device_layouts(part)[0], compilers)
+    files = [] if embed else unembed_contexts(compiled.proto, target, source.files)
     write_model(compiled.proto, compiled.weights, target, source.files)
+    for stale in companions(target, "bin").difference(files):
+        stale.unlink()
     differences = None
     if samples and not any(map(draws, source.graph.nodes)):
         announce("Checking the compiled file")
@@ -102,7 +108,16 @@ def compile_model(
     flops = Costs.of(source).flops_within
     inside = sum(flops(node) for region in part.regions for node in source.named(region.members))
     total = sum(map(flops, source.graph.nodes))
-    return Compilation(len(part.regions), total, inside, moved, hidden, allowed, differences)
+    return Compilation(
+        len(part.regions),
+        total,
+        inside,
+        moved,
+        hidden,
+        allowed,
+        differences,
+        [file.name for file in files],
+    )
 
 
 def compilers_of(

@@ -118,6 +118,11 @@ def replacing(
         _commit(file, draft, path, durable)
 
 
+def companions(path: Path, suffix: str) -> set[Path]:
+    """The files that were written beside a model, and named for it and for their contents."""
+    return set(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 12}.{suffix}"))
+
+
 def write_model(
     skeleton: onnx.ModelProto, weights: Mapping[str, Weight], path: Path, protected: Sequence[Path]
 ) -> Path | None:
@@ -131,8 +136,7 @@ def write_model(
     apart = size > onnx.checker.MAXIMUM_PROTOBUF or any(
         isinstance(weight.source, Span) for weight in weights.values()
     )
-    pattern = f"{glob.escape(path.name)}.{'[0-9a-f]' * 12}.data"
-    earlier, data = set(path.parent.glob(pattern) if apart or os.path.exists(path) else ()), None
+    earlier, data = companions(path, "data") if apart or os.path.exists(path) else set(), None
     if apart:
         model = attach(skeleton, {})
         data = _write_data(model, weights, path, protected)

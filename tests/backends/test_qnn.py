@@ -82,6 +82,14 @@ def test_a_compiled_file_keeps_our_cut(partition):
     assert "-b qnn" in partition("run", "model.compiled.onnx").err
 
 
+def test_code_beside_the_file():
+    for deny in ("Neg", "Tanh"):
+        result = compile_model(transform(CUT, "qnn", deny=deny), "out.onnx", FEED, embed=False)
+    assert (result.ok, len(result.code_files)) == (True, 2)
+    assert {file.name for file in Path().glob("*.bin")} == {*result.code_files}
+    assert is_right(bench_npu.on_stock(Path("out.onnx"), bench_npu.RECENT, FEED)["outputs"])
+
+
 def write_as_qualcomm_does(embedded):
     import onnxruntime
     import onnxruntime_qnn as qnn
