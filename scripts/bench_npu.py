@@ -179,7 +179,8 @@ def measure(title: str, case: Case, folder: Path) -> None:
         f"  Qualcomm alone: {theirs['graphs']} graphs with {share:.2%}, error {error:.1e}, "
         f"and starts in {theirs['seconds']:.2f} s. "
         f"transform takes {seconds / theirs['seconds']:.1f}x that, and our file starts "
-        f"{theirs['seconds'] / ours['seconds']:.1f}x as fast, or {theirs['seconds'] / apart['seconds']:.1f}x with --no-embed"
+        f"{theirs['seconds'] / ours['seconds']:.1f}x as fast, "
+        f"or {theirs['seconds'] / apart['seconds']:.1f}x with --no-embed"
     )
 
 
