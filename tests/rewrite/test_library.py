@@ -96,7 +96,7 @@ def activation(d):
 def arithmetic(d):
     x = d.x(shape := d.shape(), special=True)
     return "y = " + d.one(
-        lambda: f"Pow({x}, {d.c(d.one(1.0, 2.0, 3.0, 4.0, -1.0))})",
+        lambda: f"Pow({x}, {d.c(d.one(1.0, 2.0, 3.0, 4.0, -1.0, -2.0))})",
         lambda: f"Pow({d.given(abs(d.floats(shape)))}, {d.c(d.one(0.5, -0.5))})",
         lambda: f"Div({x}, {d.c(d.floats(d.broadcast(shape)))})",
         lambda: f"Div({d.c(1.0)}, {x})",

@@ -155,8 +155,8 @@ def _of_other_ops(node: ir.Node, operands: Values, results: Values) -> Iterator[
         case "Mish" | "Softplus" | "ReduceLogSumExp":
             yield "lets the exponentials inside it overflow"
         case "Pow":
-            if (exponent := _stored(operands[1])) is None or not exponent.all():
-                yield "takes zero to the power of zero for zero"
+            if (exponent := _stored(operands[1])) is None or (exponent <= 0).any():
+                yield "takes every power of zero for zero"
             elif (
                 _is_float(first)
                 and not _is_quantized(node)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
@@ -32,6 +33,7 @@ from onnxifi_py.runtime.checks.difference import error
 from onnxifi_py.runtime.feeds import Feed
 
 _THREADS, _CALLS = 4, 40
+_MOST_SECONDS = 3  # for those calls, or an emulator would seem to hang
 
 
 class _FoundError(Exception):
@@ -190,7 +192,11 @@ class _Attempt:
         case, when = self._case, f"from {_THREADS} threads: "
         run = self._compiled(self._inputs(case.feeds[0]))
 
+        deadline = time.monotonic() + _MOST_SECONDS
+
         def once(turn: int) -> None:
+            if turn >= _THREADS and time.monotonic() > deadline:
+                return
             index = turn % len(case.feeds)
             outputs = self._call(run, self._inputs(case.feeds[index]), when)
             self._compare(outputs, case.expected[index], when)

@@ -27,7 +27,8 @@ def _expand(node: ir.Node, tape: Tape) -> Results:
     function = _definition(node, call)
     if function is None or any(any(bodies(inner)) for inner in function.node):
         return None
-    casts = (attributes(inner).get("to") for inner in function.node if inner.op_type == "Cast")
+    nodes = bind(function, call).node
+    casts = (attributes(inner).get("to") for inner in nodes if inner.op_type == "Cast")
     if (
         node.inputs
         and node.inputs[0]
@@ -39,7 +40,7 @@ def _expand(node: ir.Node, tape: Tape) -> Results:
         zip(function.input, call.input, strict=False)
     )
     types = {value.name: value.dtype for value in node.inputs if value is not None}
-    for inner in bind(function, call).node:
+    for inner in nodes:
         op, reads, settings = (
             inner.op_type,
             [local[name] for name in inner.input],

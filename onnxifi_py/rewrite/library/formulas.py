@@ -54,6 +54,7 @@ _POWERS = {
     0.5: "Sqrt(x)",
     -0.5: "1 / Sqrt(x)",
     -1: "1 / x",
+    -2: "1 / x / x",
 }
 # The spellings that exporters write, and so those that compilers fuse.
 _GELUS = ["x * {} * 0.5", "x * 0.5 * {}", "x * ({} * 0.5)"]

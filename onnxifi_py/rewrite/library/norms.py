@@ -70,6 +70,7 @@ def _reduction(node: ir.Node, tape: Tape) -> Any:
 @REWRITES.add("reduction", "ReduceLogSumExp")
 def _log_sum_exp(node: ir.Node, tape: Tape) -> Any:
     """The shift is finite, so that infinities do not cancel."""
+    require(number(node, 0).dtype != np.float16)  # in which the sum would overflow
     x, axes, most = node.inputs[0], reduced_axes(node), np.finfo(number(node, 0).dtype).max
     shift = clipped(
         tape, along(tape, "ReduceMax", x, axes), number(node, -most), number(node, most)
