@@ -115,6 +115,13 @@ def test_a_prelu_that_is_spelt_out_keeps_its_axis(negative):
     survives(model, "openvino", {"x": normal(4, 4, 4)}, regions=1)
 
 
+def test_a_difference_after_a_convolution_of_one_channel():
+    model = parse("""g (float[N,C,H,W] x, float[N,D,A,B] r) => (y) <float s = {0.05}, int8 z = {0}> {
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) c = Conv<pads=[1,2,1,2]>(d, k) y = Sub(c, r) }""")
+    feed = {"x": normal(1, 1, 2, 1), "r": normal(1, 1, 3, 3)}
+    survives(with_weights(model, k=normal(1, 1, 2, 3)), "openvino", feed, regions=1)
+
+
 def test_sizes_too_large_for_it_are_noticed_in_the_run():
     model = parse(
         "g (float[N] x) => (int64[1] y) <int64[1] k = {1000}> { s = Shape(x) y = Mul(s, k) }"

@@ -69,6 +69,9 @@ def prevent_wrong_fusions(model: Any, rounded_later: Sequence[bool]) -> None:
             host = next((hosts[source] for source in sources if source in hosts), None)
             fixed = [source in constants for source in sources]
             scales = (kind in _ARITHMETIC or kind == "PRelu") and any(fixed)
+            if kind == "Subtract" and not any(fixed) and hosts.get(sources[0]) in _CONVOLUTIONS:
+                _block(op, 0)  # with one channel and open sizes, parts of the convolution are lost
+                continue
             if scales and kind == "Multiply":
                 _align_factor(op, fixed.index(True), constants)
             if scales and _separate_constant(op, fixed.index(True), host):
