@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import onnx
 
 from onnxifi_py.backend.refusal import Code, Refusal
 from onnxifi_py.model.doubts import doubtful
-from onnxifi_py.model.edit import fresh_names
+from onnxifi_py.model.edit import Tape, fresh_names
 from onnxifi_py.model.index import Model, Node, in_order
 from onnxifi_py.model.inference import inferred, port
 from onnxifi_py.model.protos import Names, all_nodes
@@ -22,6 +23,7 @@ from onnxifi_py.rewrite.units import requantized
 
 _DEPTH = 3  # of rewrites within rewrites
 _MOST_WAYS = 32
+_MAY_BE_FOLDED = "Cast", "Identity", "Reshape", "Transpose"  # since drafts apply them to constants
 Kind = tuple[str, Refusal]  # an op, and a reason to refuse it
 Judge = Callable[[View], Callable[[Node], Refusal | None]]  # a backend's answers about a trial
 RefusedParts = Mapping[Node, Mapping[object, Refusal]]  # in a node's stead, by their `signature`
@@ -37,6 +39,20 @@ class Option:
     aside: frozenset[str] = frozenset()  # those that may stay on the host
     leaves_some: bool = False  # whether any of those would
     covers: Sequence[Node] = ()  # the nodes that go with it: its unit, and what it makes dead
+
+
+Options = dict[Node, list[Option]]
+
+
+@dataclass(frozen=True)
+class _Level:
+    """The model whose nodes are being rewritten: the user's, or a trial within so many others."""
+
+    view: View
+    refused: RefusedParts
+    names: Names
+    depth: int = 1
+    barred: frozenset[str] = frozenset()  # ops being replaced that the backend lacks altogether
 
 
 def signature(model: Model, node: Node) -> object:
@@ -57,129 +73,125 @@ class Finder:
     rewrites: Sequence[Rewrite]
     judge: Judge
     ops: Collection[str] | None = None
-    _rewritable: set[str] = field(default_factory=set)
 
-    def __post_init__(self) -> None:
-        self._rewritable.update(op for rewrite in self.rewrites for op in rewrite.ops)
+    @cached_property
+    def _rewritable(self) -> set[str]:
+        return {op for rewrite in self.rewrites for op in rewrite.ops}
 
     def options(
         self, view: View, nodes: Collection[Node], refused: RefusedParts, names: Names | None = None
-    ) -> dict[Node, list[Option]]:
+    ) -> Options:
         """For each node, its options up to the first that lacks nothing."""
-        names, nodes = names or fresh_names(view.model), set(nodes) - doubtful(view.model)
-        options: dict[Node, list[Option]] = {}
-        if own := [node for node in in_order(nodes) if node.op in self._rewritable]:
-            options = self._find(view, own, refused, names, ())
+        level = _Level(view, refused, names or fresh_names(view.model))
+        nodes = set(nodes) - doubtful(view.model)
+        options = self._find(
+            level, in_order(n for n in nodes if n.op in self._rewritable), self.rewrites
+        )
         for rewrite in (rewrite for rewrite in self.rewrites if rewrite.removes):
             before = (node for node in nodes if node.op in rewrite.removes)
-            readers = {r for n in before for r in n.graph.readers.get(n.writes[0], ())}
-            if others := [r for r in in_order(readers) if r.op in rewrite.ops and r not in nodes]:
-                for node, found in self._find(view, others, refused, names, (), [rewrite]).items():
-                    options.setdefault(node, []).extend(found)
+            readers = {r for n in before for r in n.graph.readers.get(n.writes[0], ())} - nodes
+            for node, found in self._find(level, in_order(readers), [rewrite]).items():
+                options.setdefault(node, []).extend(found)
         return options
 
-    def _find(
-        self,
-        view: View,
-        nodes: list[Node],
-        refused: RefusedParts,
-        names: Names,
-        outer: tuple[str, ...],
-        only: Sequence[Rewrite] = (),
-    ) -> dict[Node, list[Option]]:
-        model, ops = view.model, {node.op for node in nodes}
+    def _find(self, level: _Level, nodes: list[Node], rewrites: Sequence[Rewrite]) -> Options:
+        model, ops = level.view.model, {node.op for node in nodes}
         quantizers = (r for n in nodes for v in n.writes for r in n.graph.readers.get(v, ()))
         units = {unit[0]: unit[1:] for unit in quantized_units(model, quantizers)}
-        options: dict[Node, list[Option]] = {}
-        for rewrite in (
-            rewrite for rewrite in only or self.rewrites if not ops.isdisjoint(rewrite.ops)
-        ):
-            drafts = {}
-            for node in (node for node in nodes if node.op in rewrite.ops):
-                if all(option.needs for option in options.get(node, ())):
-                    tape = rewrite.draft(view.nodes[node.name], names, model.opsets[""])
-                    if tape and self._may_close(tape.nodes, tape.set_aside, outer):
-                        drafts[node] = Option(
-                            rewrite.name, tape.nodes, aside=frozenset(tape.set_aside)
-                        )
-            if not drafts:
+        options: Options = {}
+        for rewrite in (each for each in rewrites if not ops.isdisjoint(each.ops)):
+            pending = [
+                n for n in nodes if n.op in rewrite.ops and all(o.needs for o in options.get(n, ()))
+            ]
+            if not (drafts := self._drafts(level, rewrite, pending)):
                 continue
             trial = _trial(model, drafts, units)
             if quantized := [node for node in drafts if node in units]:
-                drafts |= {node: _requantized(trial, drafts[node], names) for node in quantized}
+                drafts |= {n: _requantized(trial, drafts[n], level.names) for n in quantized}
                 trial = _trial(model, drafts, units)
-            found = self._judged(replace(view, model=trial), drafts, units, refused, names, outer)
-            for node, ways in found.items():
+            for node, ways in self._judged(level, trial, drafts, units).items():
                 covers = [*units.get(node, ()), *_made_dead(model, node, drafts[node].nodes)]
                 options.setdefault(node, []).extend(replace(way, covers=covers) for way in ways)
         return options
 
-    def _may_close(
-        self, nodes: Sequence[onnx.NodeProto], aside: set[str], outer: tuple[str, ...]
-    ) -> bool:
+    def _drafts(self, level: _Level, rewrite: Rewrite, nodes: list[Node]) -> dict[Node, Option]:
+        view = level.view
+        tapes = {
+            n: rewrite.draft(view.nodes[n.name], level.names, view.model.opsets[""]) for n in nodes
+        }
+        return {
+            node: Option(rewrite.name, tape.nodes, aside=frozenset(tape.set_aside))
+            for node, tape in tapes.items()
+            if tape and self._may_close(level, tape)
+        }
+
+    def _may_close(self, level: _Level, tape: Tape) -> bool:
+        """From the names of its ops alone, which spares most drafts a trial."""
         if self.ops is None:
             return True
-        lacking = {
-            node.op_type
-            for node in nodes
-            if node.input and node.op_type not in self.ops and node.name not in aside
+        wanted = {
+            node.op_type for node in tape.nodes if node.input and node.name not in tape.set_aside
         }
-        lacking -= {"Identity", "Reshape", "Transpose", "Cast"}  # which may be of constants
-        return not lacking or (len(outer) + 1 < _DEPTH and lacking <= self._rewritable - {*outer})
+        lacking = wanted.difference(self.ops, _MAY_BE_FOLDED)
+        return not lacking or (level.depth < _DEPTH and lacking <= self._rewritable - level.barred)
 
     def _judged(
         self,
-        view: View,
+        level: _Level,
+        trial: Model,
         drafts: Mapping[Node, Option],
         units: Mapping[Node, list[Node]],
-        refused: RefusedParts,
-        names: Names,
-        outer: tuple[str, ...],
     ) -> dict[Node, Iterator[Option]]:
-        trial, why_not = view.model, self.judge(view)
+        view = replace(level.view, model=trial)
+        why_not = self.judge(view)
         parts = {node: trial.named(new.name for new in drafts[node].nodes) for node in drafts}
-        lacking: dict[Node, Refusal] = {}
-        known: dict[Node, Mapping[object, Refusal]] = {}
-        again: dict[str, list[Node]] = {}
-        for node, draft in drafts.items():
-            for new in (new for new in parts[node] if not new.constant):
-                is_dropped = new.op == "Identity" and node.writes[0] not in node.graph.outputs
-                known[new] = refused.get(node, {})
-                if not is_dropped and (
-                    why := why_not(new) or known[new].get(signature(trial, new))
-                ):
-                    lacking[new] = why
-                    is_final = why.code is Code.DENIED or (
-                        new.name in draft.aside and _may_stay(new, why)
-                    )
-                    if not is_final and new.op in self._rewritable and len(outer) + 1 < _DEPTH:
-                        again.setdefault(node.op, []).append(new)
-        nested: dict[Node, list[Option]] = {}
-        for op, news in again.items():
-            # An op that the backend lacks altogether must not come back.
-            barred = op if self.ops is not None and op not in self.ops else ""
-            nested |= self._find(view, news, known, names, (*outer, barred))
+        origins = {new: node for node in drafts for new in parts[node] if not new.constant}
+        refused = {new: level.refused.get(node, {}) for new, node in origins.items()}
+        lacking = {
+            new: why
+            for new, node in origins.items()
+            if new.op != "Identity" or node.writes[0] in node.graph.outputs  # or it is dropped
+            if (why := why_not(new) or refused[new].get(signature(trial, new)))
+        }
+        staying = {
+            n
+            for n, why in lacking.items()
+            if n.name in drafts[origins[n]].aside and _may_stay(n, why)
+        }
+        again = {
+            n: origins[n].op
+            for n in lacking
+            if n not in staying and lacking[n].code is not Code.DENIED
+        }
+        nested = self._nested(replace(level, view=view, refused=refused), again)
         found = {}
         for node, draft in drafts.items():
-            around = trial.named(
-                each.name for each in units.get(node, ()) if each.name in trial.nodes
-            )
-            is_reshaped = any(
-                trial.nodes[name] in lacking for name in draft.aside if name in trial.nodes
-            )
-            needs = {(n.op, why) for n in around if not is_reshaped and (why := why_not(n))}
-            found[node] = _ways(
-                replace(draft, needs=frozenset(needs)), parts[node], lacking, nested
-            )
+            # Between two Reshapes that cancel, the unit's own quantizers vanish too.
+            around = [] if staying.intersection(parts[node]) else units.get(node, ())
+            present = trial.named(each.name for each in around if each.name in trial.nodes)
+            needs = frozenset((each.op, why) for each in present if (why := why_not(each)))
+            found[node] = _ways(replace(draft, needs=needs), parts[node], lacking, nested)
+        return found
+
+    def _nested(self, level: _Level, parts: Mapping[Node, str]) -> Options:
+        """Options for new nodes, given the op that each is a part of."""
+        found: Options = {}
+        if level.depth < _DEPTH:
+            for op in dict.fromkeys(parts.values()):
+                barred = level.barred | (
+                    {op} if self.ops is not None and op not in self.ops else set()
+                )
+                nodes = [node for node, whole in parts.items() if whole == op]
+                found |= self._find(
+                    replace(level, depth=level.depth + 1, barred=barred), nodes, self.rewrites
+                )
         return found
 
 
 def _may_stay(node: Node, refusal: Refusal) -> bool:
     """Whether a node that is set aside may be left to the host. Some Reshapes remain on the device."""
-    return refusal.code is not Code.DENIED and (node.op, refusal.code) != (
-        "Reshape",
-        Code.NOT_LISTED,
-    )
+    lacks_reshape = node.op == "Reshape" and refusal.code is Code.NOT_LISTED
+    return not (lacks_reshape or refusal.code is Code.DENIED)
 
 
 def _trial(model: Model, drafts: Mapping[Node, Option], units: Mapping[Node, list[Node]]) -> Model:
@@ -237,7 +249,7 @@ def _made_dead(model: Model, node: Node, draft: Sequence[onnx.NodeProto]) -> lis
 
 
 def _ways(
-    draft: Option, parts: list[Node], lacking: dict[Node, Refusal], nested: dict[Node, list[Option]]
+    draft: Option, parts: list[Node], lacking: dict[Node, Refusal], nested: Options
 ) -> Iterator[Option]:
     """A draft as it stands, and with each choice of further rewrites for the ops that it lacks."""
     choices: dict[Node, list[Option]] = {}
