@@ -66,6 +66,11 @@ class Graph:
         """The nodes that constant folding would leave."""
         return [node for node in self.nodes if not node.constant]
 
+    def only_reader(self, name: str) -> Node | None:
+        """The node that reads the value, if nothing else needs it."""
+        readers = self.readers.get(name, ())
+        return readers[0] if len(readers) == 1 and name not in self.outputs else None
+
     @cached_property
     def dag(self) -> nx.DiGraph[Node]:
         """The data dependencies between its live nodes."""

@@ -115,11 +115,6 @@ def _scalar(model: Model, name: str, like: str) -> float | None:
     return float(onnx.numpy_helper.to_array(tensor).item())
 
 
-def _only_reader(node: Node) -> Node | None:
-    readers = node.graph.readers.get(node.writes[0], ())
-    return readers[0] if len(readers) == 1 and node.writes[0] not in node.graph.outputs else None
-
-
 def _mean_axis(model: Model, mean: Node) -> int | None:
     """The first of the trailing axes that a ReduceMean reduces and keeps, counted from the end."""
     settings, rank = (
@@ -151,7 +146,7 @@ def _norm(model: Model, root: Node) -> Spelling | None:
                 kind, x, nodes = "LayerNormalization", centring["x"], [*more, *nodes]
         weights: list[Any] = [np.ones(shape, numpy_type(type_))]
         for place, op in enumerate(("Mul", "Add") if kind == "LayerNormalization" else ("Mul",)):
-            after = _only_reader(nodes[-1])
+            after = root.graph.only_reader(nodes[-1].writes[0])
             others = {*after.reads} - {*nodes[-1].writes} if after and after.op == op else ()
             for name in (name for name in others if name in model.constants):
                 if after and dims(model.types.get(name, UNKNOWN)) == tuple(shape):
@@ -163,7 +158,11 @@ def _norm(model: Model, root: Node) -> Spelling | None:
 def _gelu(model: Model, curve: Node) -> Spelling | None:
     """There are too many spellings to list, so the nodes around the curve are computed on a grid."""
     roots = [curve]
-    while len(roots) < 5 and (after := _only_reader(roots[-1])) and after.op in _SMOOTH:
+    while (
+        len(roots) < 5
+        and (after := curve.graph.only_reader(roots[-1].writes[0]))
+        and after.op in _SMOOTH
+    ):
         roots.append(after)
     sources = [*curve.reads]
     for name in sources:  # which grows

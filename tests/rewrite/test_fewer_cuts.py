@@ -138,6 +138,7 @@ def test_a_spelt_out_op_becomes_the_one_that_the_backend_has(op):
     ],
 )
 def test_what_only_looks_like_one_does_not(op, old, new):
+    assert op in ops_of(transform(spelt(SPELT[op]), Toy("Neg", op)))
     model = spelt(SPELT[op].replace(old, new))
     assert op not in ops_of(transform(model, Toy("Neg", op)))
 

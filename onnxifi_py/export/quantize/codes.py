@@ -83,12 +83,6 @@ def is_float(model: Model, name: str) -> bool:
     return model.element_type(name) == onnx.TensorProto.FLOAT
 
 
-def only_reader(model: Model, name: str) -> Node | None:
-    """The node of the main graph that reads the value, if nothing else needs it."""
-    readers = model.graph.readers.get(name, ())
-    return readers[0] if len(readers) == 1 and name not in model.graph.outputs else None
-
-
 def with_codes(model: Model, bits: Bits, ranges: Mapping[str, Range], scheme: Scheme) -> Model:
     """The model with these nodes of its main graph as quantised units. The others stay in float."""
     writer = _Writer(model, bits, ranges, scheme)
@@ -173,7 +167,7 @@ class _Writer:
 
     def _through_activation(self, name: str, bits: int) -> tuple[str, Range]:
         """A Relu or Clip that follows is left to the rounding, which saturates."""
-        model, reader = self._model, only_reader(self._model, name)
+        model, reader = self._model, self._model.graph.only_reader(name)
         if reader and reader.op in ("Relu", "Clip") and self._bits.get(reader.name) == bits:
             bounds = [*reader.proto.input[1:], "", ""][:2]
             if model.constants.issuperset(filter(None, bounds)):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxifi_py.export.quantize.codes import SELECTS, Range, data_of, is_float, only_reader
+from onnxifi_py.export.quantize.codes import SELECTS, Range, data_of, is_float
 from onnxifi_py.model.index import Model, Node
 from onnxifi_py.model.subgraph import fold
 from onnxifi_py.regions.engines import evaluate
@@ -107,7 +107,7 @@ class Masks:
                 depths[name] = max(depths.get(name, 0), scaled)
                 if (
                     node.op in SELECTS
-                    and only_reader(self._model, name)
+                    and self._model.graph.only_reader(name)
                     and node.writes[0] in ranges
                 ):
                     ranges[name] = ranges[node.writes[0]]

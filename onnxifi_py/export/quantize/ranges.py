@@ -11,7 +11,7 @@ import onnx
 
 from onnxifi_py.backend.discovery import FALLBACK, backend_class
 from onnxifi_py.errors import OnnxifiError, gist
-from onnxifi_py.export.quantize.codes import SELECTS, Range, data_of, is_float, only_reader
+from onnxifi_py.export.quantize.codes import SELECTS, Range, data_of, is_float
 from onnxifi_py.export.quantize.masks import Masks
 from onnxifi_py.model.costs import Costs, is_product
 from onnxifi_py.model.edit import edited
@@ -71,7 +71,7 @@ def needed(model: Model, seen: Mapping[str, Range], samples: int, bits: int) -> 
     }
     ranges = dict(seen)
     for name, (low, high) in seen.items():
-        if (reader := only_reader(model, name)) and reader.op in _SATURATION:
+        if (reader := model.graph.only_reader(name)) and reader.op in _SATURATION:
             least, most = _SATURATION[reader.op]
             ranges[name] = max(low, least), min(high, most)
     return ranges | Masks(model, seen).ranges(margin=bits * math.log(2) + 2)
