@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from onnxifi_py.backend.patterns import parse_pattern as parse_pattern
     from onnxifi_py.backend.refusal import Refusal as Refusal
     from onnxifi_py.backend.tensor import DeviceTensor as DeviceTensor
+    from onnxifi_py.dropin.patching import patch as patch
+    from onnxifi_py.dropin.session import InferenceSession as InferenceSession
     from onnxifi_py.errors import DeclinedError as DeclinedError
     from onnxifi_py.errors import InputError as InputError
     from onnxifi_py.errors import OnnxifiError as OnnxifiError
@@ -56,6 +58,7 @@ _HOMES = {
     "DeclinedError": "errors",
     "DeviceTensor": "backend.tensor",
     "ExternalBackend": "backend.external",
+    "InferenceSession": "dropin.session",
     "InputError": "errors",
     "OnnxifiError": "errors",
     "OnnxifiWarning": "errors",
@@ -78,6 +81,7 @@ _HOMES = {
     "load_backend": "backend.discovery",
     "op_name": "model.ops",
     "parse_pattern": "backend.patterns",
+    "patch": "dropin.patching",
     "quantize": "export.quantize",
     "resolve_op": "model.ops",
     "spell_out_defaults": "model.ops",

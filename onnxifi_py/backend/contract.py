@@ -134,6 +134,10 @@ class Backend(ABC):
         """The instances that `tune` tries when it is not told which."""
         return ()
 
+    def may_speed_up(self, subgraph: Subgraph) -> bool:
+        """Whether one of the `candidates` is worth the time of a trial on this whole model."""
+        return True
+
     @property
     def options(self) -> dict[str, str]:
         """What a partitioned file records of it."""

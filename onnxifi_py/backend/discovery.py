@@ -8,7 +8,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points, packages_distributions
 from pathlib import Path
@@ -141,10 +141,10 @@ def _configured(handle: Handle, given: Mapping[str, Any]) -> Handle:
     return Handle(handle.plugin, profile, handle.recipe, handle.settings.updated(given))
 
 
-def candidates() -> list[Handle]:
-    """What the installed backends offer to `tune`."""
+def candidates(without: Collection[str] = ()) -> list[Handle]:
+    """What the installed backends offer to `tune`. The fallback's variants come last."""
     offered = []
-    for name in installed():
+    for name in sorted(installed().keys() - without, key=lambda name: (name == FALLBACK, name)):
         with contextlib.suppress(Exception):  # `partition backends` says why
             offered += [*map(Handle, backend_class(name).candidates())]
     return offered

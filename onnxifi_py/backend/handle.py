@@ -101,7 +101,8 @@ class Handle:
     @property
     def label(self) -> str:
         """Its name and options, for people."""
-        return " ".join((self.name, *self.options.values()))
+        words = (key if value == "true" else value for key, value in self.options.items())
+        return " ".join((self.name, *words))
 
     @property
     def is_reduced_precision(self) -> bool:
@@ -192,6 +193,10 @@ class Handle:
         answer = _guarded(self.plugin.why_not_region, subgraph)
         named = answer if isinstance(answer, Mapping) else {"": answer}
         return {name: refusal for name, said in named.items() if (refusal := Refusal.of(said))}
+
+    def may_speed_up(self, subgraph: Subgraph) -> bool:
+        """Whether it is worth a trial on this whole model."""
+        return bool(_guarded(self.plugin.may_speed_up, subgraph))
 
     def compile(self, subgraph: Subgraph) -> Executable:
         """Raises whatever the plugin raises."""

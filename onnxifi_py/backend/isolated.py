@@ -22,7 +22,7 @@ from onnxifi_py.model.view import View
 from onnxifi_py.model.weights import Weight
 from onnxifi_py.rewrite.rule import Rewrite
 from onnxifi_py.worker.wire import Arena
-from onnxifi_py.worker.worker import Remote, Worker
+from onnxifi_py.worker.worker import Remote, Worker, by_value
 
 _FACTS = """answers context_sources name opset options precision saturates settings shapes takes_idle_regions
     wants_worker widens_float16""".split()
@@ -41,7 +41,7 @@ class WorkerHandle(Handle):
     ) -> None:
         self.make, self.python = make, python
         self.memory, self.reentrant = None, True
-        self.worker = Worker(_by_value(partial(_Host, make)), python, None, start_timeout)
+        self.worker = Worker(by_value(partial(_Host, make)), python, None, start_timeout)
         self._executables = weakref.WeakSet()
         self._views: weakref.WeakKeyDictionary[View, Remote] = weakref.WeakKeyDictionary()
         try:
@@ -159,19 +159,6 @@ def _despite_deaths(
     return refused
 
 
-def _by_value(thing: object) -> bytes:
-    """Unlike pickle, it takes a class that the program's main script or a function defines."""
-    import cloudpickle
-
-    try:
-        return bytes(cloudpickle.dumps(thing))
-    except Exception as error:
-        raise OnnxifiError(
-            f"The backend cannot be sent to another process: {gist(error)}. Define its class "
-            "at the top of a module, and give its spec, such as 'module:Class'."
-        ) from None
-
-
 class _Pickler(pickle.Pickler):
     """A weight that has no file goes into the worker's store once, and is mapped from there."""
 
@@ -202,7 +189,7 @@ def _mapped_weight(dtype: Any, shape: Any, descriptor: int, offset: int, size: i
 
 
 def _rewrites(handle: Handle) -> bytes:
-    return _by_value(handle.rewrites())
+    return by_value(handle.rewrites())
 
 
 class _Host:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from onnxifi_py.backend.tensor import DeviceTensor
+from onnxifi_py.model.sizes import shape_text, why_not_tensor
 from onnxifi_py.model.subgraph import Subgraph
-from onnxifi_py.model.types import Shape, dims, fits, numpy_type, shape_text
+from onnxifi_py.model.types import dims, numpy_type
 
 
 def why_not_outputs(outputs: Any, count: int) -> str | None:
@@ -17,29 +18,6 @@ def why_not_outputs(outputs: Any, count: int) -> str | None:
     if not isinstance(outputs, list | tuple):
         return f"it returned {type(outputs).__name__}, not a list of arrays"
     return None if len(outputs) == count else f"it returned {len(outputs)} outputs, not {count}"
-
-
-def why_not_tensor(
-    value: Any, dtype: np.dtype[Any], shape: Shape | None, kinds: Any = np.ndarray
-) -> str | None:
-    """How the value differs from one of these `kinds` with this type and shape, if it does."""
-    if not isinstance(value, kinds):
-        return f"is {type(value).__name__}, not an array"
-    if value.dtype != dtype and not {value.dtype.kind, dtype.kind} <= {*"OUS"}:
-        return f"has type {value.dtype}, not {dtype}"
-    if not fits(value.shape, shape):
-        return f"has shape {shape_text(value.shape)}, not {shape_text(shape)}{_layout_hint(value.shape, shape)}"
-    return None
-
-
-def _layout_hint(found: tuple[int, ...], wanted: Shape | None) -> str:
-    if len(found) > 2 and fits((found[0], found[-1], *found[1:-1]), wanted):
-        return ", which looks like channels last (NHWC) in place of first"
-    if len(found) > 2 and fits((found[0], *found[2:], found[1]), wanted):
-        return ", which looks like channels first (NCHW) in place of last"
-    if sorted(map(str, found)) == sorted(map(str, wanted or ())):
-        return ", which looks like another layout"
-    return ""
 
 
 def mismatch(subgraph: Subgraph, inputs: Sequence[Any], outputs: Any) -> str | None:

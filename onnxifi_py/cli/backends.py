@@ -95,7 +95,7 @@ def _check(
     spec: str, repro: Path | None, profile: Path | None, **settings: Any
 ) -> tuple[dict[str, Any], str]:
     from onnxifi_py.measure.kit.check import check_backend
-    from onnxifi_py.model.write import check_target
+    from onnxifi_py.model.atomic import check_target
 
     if profile:
         check_target(profile, [Path(spec), *map(Path, re.findall(r"=([^,]+)", spec))])

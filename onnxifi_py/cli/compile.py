@@ -26,7 +26,7 @@ def compile_(
 ) -> None:
     """Write one file with precompiled regions, for onnxruntime with the vendor's provider."""
     from onnxifi_py.export.compile import compile_model
-    from onnxifi_py.model.write import check_target
+    from onnxifi_py.model.atomic import check_target
     from onnxifi_py.report.commands import compile_report
     from onnxifi_py.report.text import partition_report
 

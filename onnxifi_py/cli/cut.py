@@ -40,7 +40,7 @@ def cut(
     as_json: options.Json = False,
 ) -> None:
     """Partition a model, print the report and save the result."""
-    from onnxifi_py.model.write import check_target, replacing
+    from onnxifi_py.model.atomic import check_target, replacing
     from onnxifi_py.report.html import html_report
     from onnxifi_py.report.text import partition_report, why_report
 

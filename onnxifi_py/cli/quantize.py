@@ -32,7 +32,7 @@ def quantize(
 ) -> None:
     """Quantise a float model to FP8, or to integers for a backend, and report its size and error."""
     from onnxifi_py.export import quantize as exporter
-    from onnxifi_py.model.write import check_target
+    from onnxifi_py.model.atomic import check_target
     from onnxifi_py.report.commands import quantize_report
 
     path, bits = model_path(model), exporter.integer_bits(dtype)

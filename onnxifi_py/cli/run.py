@@ -32,8 +32,8 @@ def run(
     """Run a model once. One that is not partitioned yet, or given -b and the like, is cut first."""
     from onnxifi_py.measure.verify import verify
     from onnxifi_py.model.arrays import read_arrays, write_arrays
+    from onnxifi_py.model.atomic import check_target
     from onnxifi_py.model.read import is_compiled, is_partitioned
-    from onnxifi_py.model.write import check_target
     from onnxifi_py.report.commands import run_report, verify_report
     from onnxifi_py.report.text import partition_report
     from onnxifi_py.runtime.feeds import generate

@@ -16,6 +16,11 @@ def tune(
     cut_options: CutOptions,
     inputs: options.Samples = None,
     tolerance: options.Tolerance = None,
+    score: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Judge by top1 (the same top class or token) or cosine."),
+    ] = None,
+    min_score: Annotated[float | None, Option(help="The least mean score, such as 0.97.")] = None,
     budget: Annotated[float, Option(metavar="SECONDS", help="When to stop trying plans.")] = 60,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Default: <stem>.tuned.onnx, here.")
@@ -23,9 +28,9 @@ def tune(
     custom_ops: options.CustomOps = None,
     as_json: options.Json = False,
 ) -> None:
-    """Find the fastest engines, precisions and shapes within a tolerance, and save the result."""
+    """Find the fastest engines, precisions and shapes within a tolerance or a score, and save the result."""
     from onnxifi_py.measure import tune as tuner
-    from onnxifi_py.model.write import check_target
+    from onnxifi_py.model.atomic import check_target
     from onnxifi_py.report.commands import tune_report
 
     path, settings = model_path(model), cut_options.options()
@@ -36,6 +41,8 @@ def tune(
         path,
         read_samples(inputs),
         tolerance=tolerance,
+        score=score,
+        min_score=min_score,
         backends=backends,
         budget=budget,
         custom_ops=custom_ops or (),

@@ -15,6 +15,7 @@ from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError, gist
 from onnxifi_py.export.ports import with_device_layouts
 from onnxifi_py.measure.reference import Reference
+from onnxifi_py.model.atomic import check_target
 from onnxifi_py.model.contexts import SUFFIX, unembed_contexts
 from onnxifi_py.model.costs import Costs
 from onnxifi_py.model.dataflow import reach
@@ -25,7 +26,7 @@ from onnxifi_py.model.protos import Names, refill
 from onnxifi_py.model.read import Source
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.model.types import is_static
-from onnxifi_py.model.write import check_target, companions, write_model
+from onnxifi_py.model.write import companions, write_model
 from onnxifi_py.progress import announce
 from onnxifi_py.regions.enclosed import Enclosed, enclosed
 from onnxifi_py.regions.engines import Engines

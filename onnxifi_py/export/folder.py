@@ -14,7 +14,7 @@ from pathlib import Path
 
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.export.manifest import MANIFEST, files_of, read_manifest
-from onnxifi_py.model.write import claim
+from onnxifi_py.model.atomic import claim
 
 _SCRATCH, _LOCK = ".split", ".split.lock"
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
+from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.measure.goal import Goal, Quality
 from onnxifi_py.measure.trace import trace
 from onnxifi_py.model.edit import edited
 from onnxifi_py.model.index import Model, Node
@@ -24,6 +27,7 @@ from onnxifi_py.runtime.checks.difference import (
 from onnxifi_py.runtime.feeds import Feed
 from onnxifi_py.runtime.session import Session
 
+_LAST_BITS = 1e-12  # by which a cosine may fall short of 1
 _RELAYOUTS = frozenset("Cast Flatten Identity Reshape Squeeze Transpose Unsqueeze".split())
 
 
@@ -48,15 +52,27 @@ class Reference:
     """The uncut model's results on some samples."""
 
     def __init__(
-        self, model: Model, samples: Sequence[Feed], measure: Measure | None, **fallback: Any
+        self,
+        model: Model,
+        samples: Sequence[Feed],
+        measure: Measure | None,
+        goal: Goal | None = None,
+        **fallback: Any,
     ) -> None:
         announce("Running the reference")
         self.samples = samples
         self._names = model.graph.outputs
         self._measure = measure
         self._session = Session(model, **fallback)
-        self._random = any(is_random(node.proto) for node in model.nodes.values())
+        self.is_random = any(is_random(node.proto) for node in model.nodes.values())
         self._passes = [self._one_pass(self._session)]
+        self._goal, self._full_score = goal or Goal(math.inf), None
+        if goal and goal.score and goal.min_score is not None:
+            self._full_score = goal.scored(self._passes[0], self._passes[0], samples)
+            if self._full_score + _LAST_BITS < goal.min_score:
+                raise OnnxifiError(
+                    f"The model itself scores {self._full_score:g}, so no plan can reach {goal.min_score:g}."
+                )
         trails = {
             n: trail for n in self._names if not measure and (trail := _back_to_concat(model, n))
         }
@@ -71,14 +87,17 @@ class Reference:
     def _one_pass(self, session: Session) -> list[list[Any]]:
         return [session.run(None, feed) for feed in self.samples]
 
+    def _right(self, turn: int) -> list[list[Any]]:
+        while self.is_random and len(self._passes) <= turn:
+            self._passes.append(self._one_pass(self._session))
+        return self._passes[turn if self.is_random else 0]
+
     def differences(self, results: Sequence[Sequence[Any]], turn: int = 0) -> dict[str, Difference]:
         """For each output, its largest difference on any sample.
 
         `turn` counts the session's earlier passes over the samples, on which its draws depend.
         """
-        while self._random and len(self._passes) <= turn:
-            self._passes.append(self._one_pass(self._session))
-        right = self._passes[turn if self._random else 0]
+        right = self._right(turn)
         found: dict[str, list[Difference]] = {name: [] for name in self._names}
         for given, expected, parts in zip(results, right, self._parts, strict=True):
             for name, ours, theirs in zip(self._names, given, expected, strict=True):
@@ -88,6 +107,16 @@ class Reference:
     def differences_of(self, session: Session, turn: int = 0) -> dict[str, Difference]:
         """`differences`, for one pass of the session over the samples."""
         return self.differences(self._one_pass(session), turn)
+
+    def quality(self, results: Sequence[Sequence[Any]], turn: int = 0) -> Quality:
+        """How near to the goal the results on all the samples are."""
+        goal, error = self._goal, largest(self.differences(results, turn))
+        score = goal.scored(results, self._right(turn), self.samples) if goal.score else None
+        return goal.quality(error, score, self._full_score)
+
+    def quality_of(self, session: Session, turn: int = 0) -> Quality:
+        """`quality`, for one pass of the session over the samples."""
+        return self.quality(self._one_pass(session), turn)
 
 
 def largest(differences: Mapping[str, Difference]) -> float:

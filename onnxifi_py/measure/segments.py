@@ -12,9 +12,9 @@ from typing import Any
 
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError
-from onnxifi_py.measure.reference import Reference, largest
+from onnxifi_py.measure.reference import Reference
 from onnxifi_py.measure.search import fastest, narrowest
-from onnxifi_py.measure.timing import cycling, race
+from onnxifi_py.measure.timing import Stopwatch, representatives
 from onnxifi_py.model.costs import Costs
 from onnxifi_py.model.dataflow import reach
 from onnxifi_py.model.index import Node
@@ -32,6 +32,7 @@ from onnxifi_py.runtime.session import Session
 Engine = Handle | None  # None is the fallback
 _FIRST_SEGMENTS = 8
 _WORTH_HALVING = 0.03  # of the model's time, that an engine would save on a segment that it spoils
+_RUIN = 1e7  # a loss beyond which all are alike
 _SECONDS = 0.08  # for timing one segment on one engine
 
 
@@ -44,7 +45,7 @@ class Segment:
     outputs: Sequence[str]
     runners: dict[Engine, Callable[[Feed], Sequence[Any]]] = field(default_factory=dict)
     seconds: dict[Engine, float] = field(default_factory=dict)
-    harm: dict[Engine, float] = field(default_factory=dict)  # the model's error if it alone moves
+    harm: dict[Engine, float] = field(default_factory=dict)  # the model's loss if it alone moves
 
     def run(self, engine: Engine, values: dict[str, Any]) -> dict[str, Any]:
         """Its results on this engine, by name."""
@@ -60,6 +61,7 @@ class Segments:
         job: Job,
         reference: Reference,
         warm: Callable[[Session, Sequence[Any]], object],
+        watch: Stopwatch,
         **fallback: Any,
     ) -> None:
         model, complete = job.model, Feeds(job.model)
@@ -69,7 +71,7 @@ class Segments:
             model = refined(model)
         self._job, self._model, self._costs = job, model, Costs.of(model)
         self._reference, self._warm, self._engines = reference, warm, Engines(**fallback)
-        self._fallback = fallback
+        self._fallback, self._watch = fallback, watch
         self._widths = dict(zip(self._nodes, self._crossing(), strict=True))
         constants = [name for name in model.graph.outputs if name in model.constants]
         known = dict(zip(constants, fold(model, constants, evaluate), strict=True))
@@ -120,27 +122,27 @@ class Segments:
         subgraph = subgraph_of(self._model, nodes)
         job = replace(self._job, model=inferred(subgraph.skeleton, subgraph.weights), strict=True)
         segment = Segment(nodes, subgraph.inputs, subgraph.outputs)
-        feeds = [{name: values[name] for name in segment.inputs} for values in self._values]
+        every = [{name: values[name] for name in segment.inputs} for values in self._values]
         # Not a Session, whose threads would go on spinning into the next engine's time.
         plain = FallbackPiece(self._engines, subgraph)
         segment.runners[None] = lambda feed: plain(*feed.values())
         for values in self._values:
             values.update({n: v for n, v in segment.run(None, values).items() if n not in values})
+        feeds = [feed for feed, _ in representatives(every, 2)]
         for backend in job.backends:
             try:
                 part = partition(job.only([backend]))
                 session = Session(part, cache=False, check="never", **self._fallback)
-                self._warm(session, feeds)
+                self._warm(session, every)
             except OnnxifiError:
                 continue
             segment.runners |= {backend: partial(session.run, None)} if part.regions else {}
-        calls = {engine: cycling(run, feeds) for engine, run in segment.runners.items()}
-        segment.seconds = {
-            e: timing.median for e, timing in race(calls, _SECONDS * len(calls), 2).items()
-        }
+        calls = {e: [partial(run, feed) for feed in feeds] for e, run in segment.runners.items()}
+        for engine, times in self._watch.race(calls, _SECONDS * len(calls), 2).items():
+            segment.seconds[engine] = statistics.fmean(map(statistics.median, times))
         return segment
 
-    def _error(self, engines: Sequence[Engine]) -> float:
+    def _loss(self, engines: Sequence[Engine]) -> float:
         """Until the first segment that moves, the fallback's values are known."""
         start = next((index for index, engine in enumerate(engines) if engine), len(engines))
         results = []
@@ -152,11 +154,11 @@ class Segments:
                 results.append([values[name] for name in self._model.graph.outputs])
         except OnnxifiError:  # rounding changed a shape
             return math.inf
-        return largest(self._reference.differences(results))
+        return self._reference.quality(results).loss
 
     def _harm(self, segment: Segment, engine: Engine) -> float:
         if engine not in segment.harm:
-            segment.harm[engine] = self._error(
+            segment.harm[engine] = self._loss(
                 [engine if each is segment else None for each in self.all]
             )
         return segment.harm[engine]
@@ -179,7 +181,7 @@ class Segments:
     def search(self, allowed: float, time_left: Callable[[], bool]) -> dict[str, Engine] | None:
         """The fastest mix that is exact enough, by node name.
 
-        While the error is too large, the segment that does the most harm for its gain is halved, or
+        While the loss is too large, the segment that does the most harm for its gain is halved, or
         once it is small, closed to the engine that spoils it.
         """
         closed: set[tuple[Segment, Engine]] = set()
@@ -193,11 +195,11 @@ class Segments:
                 for s in self.all
             ]
             total, engines = fastest(open_, self._switch)
-            error = self._error(engines)
+            loss = self._loss(engines)
             announce(
-                f"Trying a mix of {len(self.all)} segments: {total * 1e3:.3g} ms, error {error:.1e}"
+                f"Trying a mix of {len(self.all)} segments: {total * 1e3:.3g} ms, {loss:.2g} of the allowed loss"
             )
-            if error <= allowed:
+            if loss <= allowed:
                 return {
                     inner.name: e
                     for s, e in zip(self.all, engines, strict=True)
@@ -215,9 +217,9 @@ class Segments:
             if not gains:
                 return None
             segment, _ = worst = max(
-                gains, key=lambda pair: min(self._harm(*pair), 1e3) ** 2 / gains[pair]
+                gains, key=lambda pair: min(self._harm(*pair), _RUIN) ** 2 / gains[pair]
             )
-            stands_out = self._harm(*worst) > min(error / 2, 1e3)
+            stands_out = self._harm(*worst) > min(loss / 2, _RUIN)
             if (
                 stands_out
                 and len(segment.nodes) > 1

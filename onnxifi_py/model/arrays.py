@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxifi_py.errors import OnnxifiError
-from onnxifi_py.model.write import replacing
+from onnxifi_py.model.atomic import replacing
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:

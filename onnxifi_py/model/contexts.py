@@ -8,10 +8,10 @@ from pathlib import Path
 
 import onnx
 
+from onnxifi_py.model.atomic import replacing
 from onnxifi_py.model.index import Model
 from onnxifi_py.model.protos import attributes
 from onnxifi_py.model.weights import beside
-from onnxifi_py.model.write import replacing
 
 CONTEXT = "com.microsoft::EPContext"
 SUFFIX = ".ctx.onnx"  # of a model that is made of them

@@ -19,8 +19,9 @@ from onnxifi_py.model.inference import Types, inferred, port
 from onnxifi_py.model.ops import is_shape_check
 from onnxifi_py.model.opset import at_opset
 from onnxifi_py.model.protos import is_literal
+from onnxifi_py.model.sizes import Shape
 from onnxifi_py.model.standalone import constants_to_initializers, widen_ports
-from onnxifi_py.model.types import UNKNOWN, Shape, dims, is_static, nominal
+from onnxifi_py.model.types import UNKNOWN, dims, is_static, nominal
 from onnxifi_py.model.weights import Weight, attach, deferred, is_worth_deferring, take
 
 Evaluate = Callable[["Subgraph"], Sequence[np.ndarray]]  # computes one that has no inputs

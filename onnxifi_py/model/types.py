@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 from onnx import TypeProto
 
-Shape = tuple[int | str | None, ...]
+from onnxifi_py.model.sizes import Shape
+
 UNKNOWN = TypeProto()
 
 
@@ -73,14 +74,6 @@ def type_of(value: Any) -> TypeProto:
     return onnx.helper.make_tensor_type_proto(element, value.shape)
 
 
-def fits(shape: tuple[int, ...], declared: Shape | None) -> bool:
-    """Whether an array's shape agrees with a declared one."""
-    return declared is None or (
-        len(shape) == len(declared)
-        and all(a == b or not isinstance(b, int) for a, b in zip(shape, declared, strict=True))
-    )
-
-
 def type_text(type_: TypeProto) -> str:
     """The type as onnxruntime spells it: "tensor(float)", "seq(tensor(int64))"."""
 
@@ -100,14 +93,6 @@ def type_text(type_: TypeProto) -> str:
         case "map_type":
             return f"map({element(type_.map_type.key_type)},{type_text(type_.map_type.value_type)})"
     return "unknown"
-
-
-def shape_text(shape: Shape | None) -> str:
-    """A shape for people, such as "1x3x?"."""
-    if shape is None:
-        return "any shape"
-    times = " x " if any(isinstance(dim, str) and len(dim) > 1 for dim in shape) else "x"
-    return times.join("?" if dim is None else str(dim) for dim in shape) or "scalar"
 
 
 def input_shapes(

@@ -87,6 +87,8 @@ class Trial:
     error: float
     regions: int
     chosen: bool
+    score: float | None = None
+    reason: str = ""  # why it won or lost
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

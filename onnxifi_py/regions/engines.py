@@ -61,6 +61,10 @@ class Engines:
         """onnx's reference evaluator."""
         return Handle(backend_class(LAST_RESORT)())
 
+    def session_options(self, threads: int) -> Any:
+        """New options of the fallback's, for so many threads."""
+        return self.fallback.plugin.session_options(threads)  # type: ignore[attr-defined]
+
     def close(self) -> None:
         """Close all that either has compiled."""
         for engine in vars(self).keys() & {"fallback", "last_resort"}:

@@ -12,7 +12,7 @@ from onnxifi_py.export.compile import Compilation
 from onnxifi_py.export.quantize.result import Placement, Quantized
 from onnxifi_py.measure.bench import Benchmark
 from onnxifi_py.measure.verdict import Verdict
-from onnxifi_py.model.types import shape_text
+from onnxifi_py.model.sizes import shape_text
 from onnxifi_py.partition.result import Partition
 from onnxifi_py.regions.enclosed import Enclosed
 from onnxifi_py.report.text import left_behind, rewritten, where
@@ -229,7 +229,8 @@ def tune_report(part: Partition, title: str) -> str:
             _ms(t.seconds),
             f"{plain / t.seconds:.2f}x",
             f"{t.error:.1e}",
-            "chosen" if t.chosen else "",
+            "" if t.score is None else f"{t.score:.4g}",
+            "chosen" if t.chosen else printable(t.reason[:60]),
         )
         for t in part.trials
     ]
@@ -241,7 +242,8 @@ def tune_report(part: Partition, title: str) -> str:
         f"  {percent(flops, part.totals.flops)} of the FLOPs on {printable(label)}"
         for label, flops in shares.items()
     ]
-    plans = table(("Plan", "Regions", "Time", "Speed", "Error", ""), rows, "<>>>><")
+    score = "" if part.trials[0].score is None else "Score"
+    plans = table(("Plan", "Regions", "Time", "Speed", "Error", score, ""), rows, "<>>>>><")
     return "\n".join(
         [
             f"{printable(title)}: {count(len(part.regions), 'region')}, within a tolerance of {part.tolerance:g}",

@@ -9,7 +9,8 @@ from typing import Any
 import networkx as nx
 
 from onnxifi_py.model.inference import port
-from onnxifi_py.model.types import dims, shape_text, type_text
+from onnxifi_py.model.sizes import shape_text
+from onnxifi_py.model.types import dims, type_text
 from onnxifi_py.partition.result import Partition
 from onnxifi_py.regions.pieces import pieces_of
 from onnxifi_py.report.text import advice, summary, where

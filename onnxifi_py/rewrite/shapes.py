@@ -20,16 +20,15 @@ from onnxifi_py.model.index import Graph, Model, Node
 from onnxifi_py.model.inference import knowledge, refined
 from onnxifi_py.model.ops import CHECK
 from onnxifi_py.model.protos import all_graphs, attributes, bodies, refill
+from onnxifi_py.model.sizes import fits, shape_text
 from onnxifi_py.model.types import (
     UNKNOWN,
     dims,
-    fits,
     input_shapes,
     is_known,
     is_static,
     loosened,
     numpy_type,
-    shape_text,
 )
 from onnxifi_py.progress import announce
 from onnxifi_py.rewrite.cleanup import without_dead_code

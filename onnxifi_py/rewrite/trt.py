@@ -21,7 +21,8 @@ from onnxifi_py.model.edit import Tape, edited, fresh_names
 from onnxifi_py.model.index import Model, Node
 from onnxifi_py.model.opset import at_opset
 from onnxifi_py.model.protos import Names, all_graphs, attributes, refill
-from onnxifi_py.model.types import UNKNOWN, Shape, dims, shape_text
+from onnxifi_py.model.sizes import Shape, shape_text
+from onnxifi_py.model.types import UNKNOWN, dims
 
 QUANTIZE, DEQUANTIZE = "trt::TRT_FP8QuantizeLinear", "trt::TRT_FP8DequantizeLinear"
 _FLOAT, _INT, _BYTE = TensorProto.FLOAT, TensorProto.INT32, TensorProto.UINT8

@@ -15,7 +15,8 @@ from onnxifi_py.model.edit import Tape, edited, fresh_names
 from onnxifi_py.model.index import Model
 from onnxifi_py.model.ops import CHECK
 from onnxifi_py.model.protos import all_graphs, all_nodes, refill
-from onnxifi_py.model.types import dims, fits, numpy_type, shape_text
+from onnxifi_py.model.sizes import fits, shape_text
+from onnxifi_py.model.types import dims, numpy_type
 
 MOST_ELEMENTS = 128
 

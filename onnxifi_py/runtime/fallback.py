@@ -57,6 +57,10 @@ class FallbackPiece:
                 raise _as_input_error(error) from error
         return self._second_opinion(inputs, refusal)
 
+    def executables(self) -> dict[object, Any]:
+        """As for an OffloadedPiece. It has no form for fixed shapes."""
+        return {None: None if self._standby else self._run}
+
     def release(self) -> None:
         """Free its engine. The next run builds it again."""
         self._run = self._standby = None

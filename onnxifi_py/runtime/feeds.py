@@ -12,16 +12,8 @@ from onnxifi_py.backend.tensor import DeviceTensor
 from onnxifi_py.errors import InputError, OnnxifiError, suggest
 from onnxifi_py.model.arrays import typed_as
 from onnxifi_py.model.index import Model
-from onnxifi_py.model.types import (
-    UNKNOWN,
-    dims,
-    fits,
-    input_shapes,
-    nominal,
-    numpy_type,
-    shape_text,
-    type_text,
-)
+from onnxifi_py.model.sizes import fits, shape_text
+from onnxifi_py.model.types import UNKNOWN, dims, input_shapes, nominal, numpy_type, type_text
 
 _MOST_GENERATED = 1 << 30  # elements
 Feed = Mapping[str, Any]

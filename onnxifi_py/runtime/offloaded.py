@@ -13,10 +13,10 @@ from onnxifi_py.backend.outputs import mismatch
 from onnxifi_py.backend.tensor import on_host
 from onnxifi_py.errors import DeclinedError, InputError, OnnxifiError, WorkerError, complain, gist
 from onnxifi_py.model.contexts import CONTEXT
+from onnxifi_py.model.sizes import shape_text
 from onnxifi_py.model.subgraph import Subgraph
-from onnxifi_py.model.types import dims, shape_text
+from onnxifi_py.model.types import dims
 from onnxifi_py.regions.region import Region, Signature
-from onnxifi_py.runtime.cache import Entry
 from onnxifi_py.runtime.checks.probation import (
     Checker,
     MismatchError,
@@ -30,6 +30,7 @@ from onnxifi_py.runtime.history import ShapeHistory, signature_of
 from onnxifi_py.runtime.notices import Notice, Notices, listing
 from onnxifi_py.runtime.policy import Policy
 from onnxifi_py.runtime.specializations import FixedShapes, ShapeSpecializations
+from onnxifi_py.runtime.store import Entry
 
 Forms = Probation | ShapeSpecializations | FixedShapes
 _MOST_DEATHS = 3  # of its worker that no node can be blamed for, after which a region moves
@@ -167,6 +168,15 @@ class OffloadedPiece:
         """Go on from the counts of the piece that its nodes were in."""
         self.runs, self.fallback_runs = earlier.runs, earlier.fallback_runs
         self.reason = earlier.reason
+
+    def executables(self) -> dict[object, Any]:
+        """What each form calls, by its shapes, or None for the open one. Only some are Executables."""
+        if not (forms := self.specializations):
+            return {None: getattr(self._run, "run", None)}
+        fixed: dict[object, Any] = {
+            shapes: form.run for shapes, form in forms.fixed.items() if form is not forms.open
+        }
+        return {None: forms.open.run, **fixed}
 
     def retire(self) -> None:
         """The region has moved as a whole."""

@@ -14,6 +14,7 @@ import onnx
 
 from onnxifi_py.backend.discovery import FALLBACK, Spec, handles_of
 from onnxifi_py.backend.handle import Handle
+from onnxifi_py.cache_folder import CacheChoice
 from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.forking import delays_fork
 from onnxifi_py.gc_pause import gc_paused
@@ -27,7 +28,7 @@ from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.regions.region import Region
 from onnxifi_py.runtime.assignment import assign
 from onnxifi_py.runtime.builder import Builder, Schedule
-from onnxifi_py.runtime.cache import Cache, CacheChoice
+from onnxifi_py.runtime.cache import Cache
 from onnxifi_py.runtime.checks.probation import Check
 from onnxifi_py.runtime.checks.tolerance import checked_tolerance
 from onnxifi_py.runtime.compiling import Context

@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,9 @@ from onnxifi_py.backend.outputs import mismatch
 from onnxifi_py.backend.tensor import on_host
 from onnxifi_py.errors import DeclinedError, InputError, WorkerError
 from onnxifi_py.model.subgraph import Subgraph
+from onnxifi_py.regions.engines import subgraph_of
 from onnxifi_py.regions.region import Signature
+from onnxifi_py.rewrite.shapes import with_shapes
 from onnxifi_py.runtime.background import Background
 from onnxifi_py.runtime.checks.probation import MismatchError, Probation
 
@@ -56,6 +58,17 @@ def _size(subgraph: Subgraph, ports: Sequence[Any]) -> int:
         if hasattr(value, "dtype")
     )
     return sum(weight.nbytes for weight in subgraph.data.values()) + _WORKING_SETS * arrays
+
+
+def _fixed(subgraph: Subgraph, signature: Signature) -> Subgraph:
+    """For these shapes. The branches that they rule out are gone, since those may be invalid now."""
+    if "If" not in subgraph.ops or subgraph.opset or subgraph.port_types:
+        return subgraph.fixed(signature)
+    model = with_shapes(subgraph.index, dict(zip(subgraph.inputs, signature, strict=True)))
+    folded = subgraph_of(model, model.graph.live, outputs=subgraph.outputs)
+    kept = ("inputs", "alone", "threads", "resident", "rounded_later", "wide", "checked_outputs")
+    folded = replace(folded, **{name: getattr(subgraph, name) for name in kept})
+    return replace(folded, types={**model.types, **folded.types}).fixed(signature)
 
 
 @dataclass
@@ -146,7 +159,7 @@ class ShapeSpecializations:
         repeats_warm_up.set(is_warm_up)
         candidate = self._candidates[signature]
         try:
-            candidate.form = candidate.form or self._compile(self._subgraph.fixed(signature))
+            candidate.form = candidate.form or self._compile(_fixed(self._subgraph, signature))
             if problem := mismatch(self._subgraph, inputs, candidate.form(*inputs)):
                 raise ValueError(problem)
             if not candidate.form.is_trusted:

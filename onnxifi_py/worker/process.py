@@ -47,7 +47,8 @@ class Process:
             raise OnnxifiError("A backend can run in a worker only on Linux and macOS.")
         self.channels: list[wire.Channel] = []
         self.deadlines = [math.inf, math.inf]  # of the call on each channel
-        self.has_ended = self.has_hung = self.is_busy_beside = False
+        self.is_busy = [False, False]  # whether there is one
+        self.has_ended = self.has_hung = False
         self._output, self._owner = b"", os.getpid()
         pipes, theirs = list[int](), list[int]()
         for _ in range(2):
@@ -140,7 +141,7 @@ class Process:
         """End it, and wait until it is gone."""
         if os.getpid() != self._owner:
             return
-        if not (self.has_ended or at_once):
+        if not (self.has_ended or at_once or self.is_busy[0]):  # then it would not notice
             self.has_ended = True
             with open(os.devnull, "wb") as nowhere:  # which ends the pipe, and keeps the number
                 os.dup2(nowhere.fileno(), self.channels[0].descriptors[1], inheritable=False)

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from onnxifi_py.errors import DeclinedError, OnnxifiError, WorkerError
+from onnxifi_py.errors import DeclinedError, OnnxifiError, WorkerError, gist
 from onnxifi_py.forking import in_forked_child
 from onnxifi_py.worker import wire
 from onnxifi_py.worker.process import Process, nameless_file
@@ -90,7 +90,7 @@ class Worker:
             try:
                 return self._send(process, lane, function, arguments)
             except WorkerError:
-                if lane or not process.is_busy_beside:
+                if lane or not process.is_busy[True]:
                     self._deadly = id(function) if type(function) is Remote else 0
                     raise
             return self._send(
@@ -119,6 +119,12 @@ class Worker:
             self._stop()
             self._forget_process()
 
+    def kill(self) -> None:
+        """End the process now, from any thread, and start no other. A call under way fails."""
+        self.gives_up, self.death = True, self.death or "the worker was stopped"
+        if process := self._process:
+            process.stop(at_once=True)
+
     def _start(self, lane: bool) -> Process:
         with self._starting:
             if self._process is None or self._process.has_ended:
@@ -134,6 +140,8 @@ class Worker:
                     self._stop()
                     raise
                 self._process = process
+                if self.gives_up and self.death:  # it was killed meanwhile
+                    process.stop(at_once=True)
             return self._process
 
     def _send(
@@ -162,8 +170,7 @@ class Worker:
         request = pickle.dumps((target, channel.pack(arguments), keep, dropped), wire.PROTOCOL)
         now = time.monotonic()
         process.deadlines[lane] = deadline = min(now + seconds, self.deadline)
-        if lane:
-            process.is_busy_beside = True
+        process.is_busy[lane] = True
         try:
             channel.send(request)
             reply = channel.receive()
@@ -175,8 +182,7 @@ class Worker:
             process.stop(at_once=True)
             raise
         process.deadlines[lane] = math.inf
-        if lane:
-            process.is_busy_beside = False
+        process.is_busy[lane] = False
         kinds, result = pickle.loads(reply)
         if kinds is None:
             return channel.unpack(result, {}, True)
@@ -203,6 +209,19 @@ class Remote(wire.Kept):
 
     def __call__(self, *arguments: Any) -> Any:
         return self._worker.call(self, *arguments)
+
+
+def by_value(thing: object) -> bytes:
+    """Unlike pickle, it takes a class that the program's main script or a function defines."""
+    import cloudpickle
+
+    try:
+        return bytes(cloudpickle.dumps(thing))
+    except Exception as error:
+        raise OnnxifiError(
+            f"The backend or score cannot be sent to another process: {gist(error)}. Define its class "
+            "at the top of a module, and give its spec, such as 'module:Class'."
+        ) from None
 
 
 @in_forked_child

@@ -14,7 +14,7 @@ import pytest
 
 import corpus
 from helpers import ROOT, X, assert_same, chain, normal, parse, survives, with_weights
-from onnxifi_backends import onnxruntime as backend
+from onnxifi_backends.onnxruntime import runner
 from onnxifi_backends.onnxruntime.provider import Provider
 from onnxifi_py import OnnxifiError, Session, transform
 
@@ -85,9 +85,11 @@ def test_the_readmes_install_keeps_the_openvino_build_whose_provider_then_works(
 def test_two_fine_tunes_get_other_graph_names_since_providers_key_their_caches_by_those(
     monkeypatch,
 ):
-    names, real = [], backend.new_session
+    names, real = [], runner.new_session
     monkeypatch.setattr(
-        backend, "new_session", lambda m, *a, **k: names.append(m.graph.name) or real(m, *a, **k)
+        runner,
+        "new_session",
+        lambda m, *a, **k: names.append(onnx.load_from_string(m).graph.name) or real(m, *a, **k),
     )
     for seed in (0, 0, 1):
         model = with_weights(
@@ -121,4 +123,4 @@ def test_session_may_take_the_place_of_onnxruntimes_own(monkeypatch):
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
     session = onnxruntime.InferenceSession(chain("Neg").SerializeToString())
     assert_same(session.run(None, {"x": X}), [-X])
-    assert isinstance(session.program.steps[0].run._run.unguarded, backend.Runner)
+    assert isinstance(session.program.steps[0].run._run.unguarded, runner.Runner)

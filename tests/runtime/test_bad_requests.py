@@ -64,7 +64,7 @@ def test_they_raise_on_a_machine_with_one_processor():
 
 def test_an_error_that_the_engine_swallows_is_still_noticed(monkeypatch):
     swallowing = {"INFERENCE_NUM_THREADS": 1}
-    monkeypatch.setattr("onnxifi_backends.openvino.thread_settings", lambda _: swallowing)
+    monkeypatch.setattr("onnxifi_backends.openvino.engine.thread_settings", lambda _: swallowing)
     mix_good_and_bad()
 
 

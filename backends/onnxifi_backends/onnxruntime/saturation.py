@@ -6,17 +6,12 @@ uint8 operands are exact.
 
 from __future__ import annotations
 
-from functools import cache
-
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from onnxifi_backends.onnxruntime.stock import new_options, new_session
 from onnxifi_py import Subgraph
 
-# onnxruntime's own remedy. It covers only constant weights, and only with its optimiser on.
-EXACT_PRODUCTS = "session.x64quantprecision"
 # The positions of each signed operand that can saturate, and of its zero point.
 _OPERANDS = {
     "DequantizeLinear": [(0, 2)],
@@ -32,13 +27,11 @@ _OPERANDS = {
 _NEED_UNSIGNED_DATA = ("QGemm", "QLinearConv", "QLinearMatMul")  # to take unsigned weights
 
 
-@cache
-def saturates() -> bool:
-    """Whether this processor has the fault, by one trial."""
-    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 13]>
-        g (uint8[2, 2] a, int8[2, 2] b) => (int32[2, 2] y) { y = MatMulInteger(a, b) }""")
-    feed = {"a": np.full((2, 2), 255, np.uint8), "b": np.full((2, 2), 127, np.int8)}
-    return bool(new_session(model, new_options(1)).run(None, feed)[0][0, 0] != 2 * 255 * 127)
+def can_saturate(subgraph: Subgraph) -> bool:
+    """Whether it has signed codes, and ops that are or may become integer products."""
+    products = {*_OPERANDS, "QuantizeLinear"} - {"DequantizeLinear"}
+    has_products = any(op.rpartition("::")[2] in products for op in subgraph.ops)
+    return has_products and TensorProto.INT8 in subgraph.element_types
 
 
 def make_unsigned(graph: onnx.GraphProto, subgraph: Subgraph) -> None:

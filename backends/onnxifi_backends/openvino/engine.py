@@ -29,6 +29,11 @@ def _note_fork() -> None:
     _forked = _forked or bool(core.cache_info().currsize)
 
 
+def with_threads(device: str, config: dict[str, object], limit: int) -> dict[str, object]:
+    """A device's configuration, with the `thread_settings` if it is the processor."""
+    return config | (thread_settings(limit) if device == "CPU" else {})
+
+
 def thread_settings(limit: int) -> dict[str, object]:
     """The processor's settings for at most so many threads, or for all if that is 0.
 

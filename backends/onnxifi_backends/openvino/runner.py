@@ -1,20 +1,28 @@
-"""Run a compiled OpenVINO model on the caller's own memory."""
+"""Run a compiled OpenVINO model on the caller's own memory. This module loads without onnx."""
 
 from __future__ import annotations
 
+import io
+import json
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
-import onnx_ir as ir
 import openvino as ov
 
-from onnxifi_backends.openvino.convert import TYPES
-from onnxifi_backends.openvino.engine import cause, core
+from onnxifi_backends.openvino.engine import cause, core, with_threads
 from onnxifi_py import DeclinedError, keep_after_fork
 
-_NUMPY = {engine.get_type_name(): dtype.numpy() for dtype, engine in TYPES.items()}
+_BEYOND_NUMPY: dict[str, Any] = {
+    "bf16": ml_dtypes.bfloat16,
+    "f8e4m3": ml_dtypes.float8_e4m3fn,
+    "f8e5m2": ml_dtypes.float8_e5m2,
+    "i4": ml_dtypes.int4,
+    "u4": ml_dtypes.uint4,
+}
 _LOWEST, _HIGHEST = np.array(-(2**31)), np.array(2**31 - 1)
 
 
@@ -32,6 +40,8 @@ def _clipped(array: np.ndarray) -> np.ndarray:
 
 
 def _packed(array: np.ndarray) -> np.ndarray:
+    import onnx_ir as ir
+
     return np.frombuffer(ir.tensor(array).tobytes(), np.uint8)
 
 
@@ -101,7 +111,7 @@ class Runner:
         self._fixed, self._varying, self._copied = [], [], []
         for index, port in enumerate(compiled.outputs[: self._count]):
             kind = port.get_element_type()
-            dtype = _NUMPY[kind.get_type_name()]
+            dtype = np.dtype(_BEYOND_NUMPY.get(kind.get_type_name()) or kind.to_dtype())
             if (source := ports.passed_on[index]) is not None:
                 self._copied.append((index, ports.positions[source], dtype))
             elif port.get_partial_shape().is_static:
@@ -147,12 +157,15 @@ class Renewing:
 
     def __init__(self, build: Callable[[], Runner]) -> None:
         self._build = build
-        self._turn = threading.Lock()
+        # Whoever has just had a turn must pass the gate, where the others wait. Or one could starve.
+        self._gate, self._turn = threading.Lock(), threading.Lock()
         self._is_spoilt = False
         self.runner = build()
 
     def __call__(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        with self._turn:
+        with self._gate:
+            self._turn.acquire()
+        try:
             if self._is_spoilt:
                 self.runner, self._is_spoilt = self._build(), False
             try:
@@ -160,3 +173,27 @@ class Renewing:
             except RuntimeError as error:
                 self._is_spoilt = True
                 raise DeclinedError(f"it fails on these inputs: {cause(error)}") from error
+        finally:
+            self._turn.release()
+
+
+def dump(runner: Runner, device: str, config: object) -> bytes:
+    """The exported model, then its Ports and settings as JSON, then the length of those."""
+    if not runner.ports.exportable:
+        raise DeclinedError("an exported LSTM, GRU or RNN forgets which axis is time")
+    stream = runner.compiled.export_model()
+    stream.seek(0, io.SEEK_END)
+    text = json.dumps([runner.ports, device, config]).encode()
+    stream.write(text + len(text).to_bytes(4))
+    return bytes(stream.getvalue())
+
+
+def load(data: memoryview, threads: int | None = None) -> Renewing:
+    """The function that `dump` was given, by default on as many threads as it had."""
+    end = -4 - int.from_bytes(data[-4:])
+    blob = ov.Tensor(np.frombuffer(data[:end], np.uint8), shared_memory=True)
+    listed, device, config = json.loads(bytes(data[end:-4]))
+    ports = Ports(*listed)
+    settings = with_threads(device, config, ports.threads if threads is None else threads)
+    imported = partial(core().import_model, blob, device, settings)
+    return Renewing(lambda: Runner(imported(), ports, blob))

@@ -10,10 +10,12 @@ import onnx
 import onnx_ir as ir
 
 from onnxifi_backends.onnxruntime import OnnxRuntime
+from onnxifi_backends.onnxruntime.provider import PLAIN_OPTIONS
 from onnxifi_backends.qnn import faults, log
 from onnxifi_backends.qnn.repairs import REPAIRS
 from onnxifi_backends.qnn.special import Guarded
 from onnxifi_py import (
+    Backend,
     Compiled,
     OnnxifiError,
     Refusal,
@@ -56,7 +58,11 @@ class Qnn(OnnxRuntime):
     shapes = "fixed"
     takes_idle_regions = False
     saturates = True
-    saved_options = tuple(option for option in OnnxRuntime.saved_options if option != "provider")
+    saved_options = PLAIN_OPTIONS
+
+    @classmethod
+    def candidates(cls) -> list[Backend]:
+        return []
 
     def __init__(self, soc_model: str | int | None = None, **provider_options: Any) -> None:
         # A device knows its own chip. Without one the emulator computes in float32, as none does.

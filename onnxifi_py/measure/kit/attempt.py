@@ -14,7 +14,7 @@ import numpy as np
 from onnxifi_py.backend.contract import Compiled
 from onnxifi_py.backend.executable import Executable
 from onnxifi_py.backend.handle import Handle
-from onnxifi_py.backend.outputs import why_not_outputs, why_not_tensor
+from onnxifi_py.backend.outputs import why_not_outputs
 from onnxifi_py.errors import DeclinedError, gist
 from onnxifi_py.measure.kit.cases import Case, Results, altered, on_the_fallback
 from onnxifi_py.measure.kit.outcome import (
@@ -27,6 +27,7 @@ from onnxifi_py.measure.kit.outcome import (
     Finding,
 )
 from onnxifi_py.model.ops import is_random
+from onnxifi_py.model.sizes import why_not_tensor
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.partition.transform import transform
 from onnxifi_py.runtime.checks.difference import error

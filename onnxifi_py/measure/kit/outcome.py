@@ -13,7 +13,7 @@ from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.measure.kit.cases import Case
 from onnxifi_py.measure.kit.limits import profile_text
 from onnxifi_py.measure.verdict import write_repro
-from onnxifi_py.model.write import replacing
+from onnxifi_py.model.atomic import replacing
 from onnxifi_py.wording import count, printable, table
 
 # The worst comes last.

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from onnxifi_py import fp8
-from onnxifi_py.backend.outputs import why_not_tensor
+from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.model.sizes import why_not_tensor
 from onnxifi_py.wording import percent
 
 Measure = Callable[[Any, Any], float]
@@ -39,6 +40,15 @@ class Difference:
         if self.codes:
             said.append(f"{percent(self.share, 1)} of the codes moved, by up to {self.codes}")
         return ", and ".join(said)
+
+
+def valid_tolerance(tolerance: object) -> float:
+    """What a user gave, if it is one."""
+    if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
+        raise OnnxifiError(
+            f"No result can meet a tolerance of {tolerance!r}. Give a relative error, such as 1e-2."
+        )
+    return tolerance
 
 
 def worst(differences: Iterable[Difference]) -> Difference:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,14 +12,15 @@ import numpy as np
 from onnxifi_py.backend.contract import Compiled
 from onnxifi_py.backend.tensor import on_host
 from onnxifi_py.errors import DeclinedError, InputError, OnnxifiError, gist
+from onnxifi_py.memory import return_free_memory
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.regions.blame import head_of, nodes_of
 from onnxifi_py.regions.region import Region
-from onnxifi_py.runtime.cache import Entry
 from onnxifi_py.runtime.checks.difference import Difference, worst
 from onnxifi_py.runtime.checks.trial import Judge, Result, Trial, draws
 from onnxifi_py.runtime.fallback import FallbackPiece
 from onnxifi_py.runtime.notices import Notices
+from onnxifi_py.runtime.store import Entry
 
 Check = Literal["first", "always", "never"]
 PASSES = 2
@@ -145,15 +144,9 @@ class Probation:
             if checker.mode == "first" or checker.why_unchecked:
                 self.__call__ = self.run
                 checker.fallback.release()
-                _return_free_memory()
+                return_free_memory()
             if not checker.why_unchecked:
                 self._verdict.write(trusted=True)
-
-
-def _return_free_memory() -> None:
-    """glibc would keep what the fallback and the comparison have used."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def are_uniform(inputs: Sequence[Any]) -> bool:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 import onnx
 
 from onnxifi_py.backend.handle import Handle
-from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.model.index import Model
 from onnxifi_py.model.ops import QUANTIZE
+from onnxifi_py.runtime.checks.difference import valid_tolerance
 
 FULL_PRECISION = 1e-4  # what two float32 engines may differ by
 _TEN_BITS = ("f16", "fp16", "float16", "half", "tf32")  # any other reduced precision has seven
@@ -21,11 +19,7 @@ def checked_tolerance(tolerance: float | None, model: Model | None = None) -> fl
     if tolerance is None:
         has_halves = model and not _HALF_TYPES.isdisjoint(map(model.element_type, model.producer))
         return 1e-2 if has_halves else FULL_PRECISION
-    if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
-        raise OnnxifiError(
-            f"No result can meet a tolerance of {tolerance!r}. Give a relative error, such as 1e-2."
-        )
-    return tolerance
+    return valid_tolerance(tolerance)
 
 
 def usual_tolerance(backend: Handle, model: Model) -> float:

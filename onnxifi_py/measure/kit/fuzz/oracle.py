@@ -13,7 +13,7 @@ import onnx.version_converter
 from onnxifi_py.measure.kit.fuzz.draft import unoptimised
 from onnxifi_py.measure.kit.fuzz.graphs import Fuzzed
 from onnxifi_py.model.ops import JUMPS, KEEP_TIES, ROUND_NOTHING
-from onnxifi_py.model.types import shape_text
+from onnxifi_py.model.sizes import shape_text
 from onnxifi_py.runtime.feeds import Feed
 
 Arrays = Sequence[np.ndarray]

@@ -1,0 +1,1 @@
+"""`InferenceSession`. What a serving process imports from here loads neither onnx nor networkx."""

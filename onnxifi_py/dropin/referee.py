@@ -1,0 +1,241 @@
+"""Get a verdict for a session, from the cache or from a trial, and act on it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import statistics
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from onnxifi_py.cache_folder import cache_folder
+from onnxifi_py.dropin import trial_host
+from onnxifi_py.dropin.duel import Duel
+from onnxifi_py.dropin.plain import are_intact
+from onnxifi_py.dropin.plan import Plan, load_plan
+from onnxifi_py.dropin.verdicts import NOISY, Verdict, Verdicts
+from onnxifi_py.errors import WorkerError, gist
+from onnxifi_py.forking import delays_fork, in_forked_child
+from onnxifi_py.runtime.checks.difference import difference, worst
+from onnxifi_py.runtime.store import Mapped, make_private
+from onnxifi_py.worker.worker import Worker
+
+if TYPE_CHECKING:
+    from onnxifi_py.dropin.switch import Switch
+
+_PATIENCE = {False: 600, True: 7200}  # seconds for a trial, by whether it is beside live requests
+_LOCK = "trial.lock"
+_POLL = 0.1  # seconds
+_COMPARED = 4  # samples, before a plan answers anyone
+_turn = [threading.Lock()]  # a file's lock keeps out only other processes
+
+
+@in_forked_child
+def _new_lock() -> None:
+    _turn[0] = threading.Lock()
+
+
+class _CancelledError(Exception):
+    pass
+
+
+class Referee:
+    """One attempt at a decision, on the requests seen until it was made."""
+
+    def __init__(self, switch: Switch) -> None:
+        self._switch, self._plain = switch, switch.plain
+        self._options = switch.plain.arguments["sess_options"] or _default_options()
+        self._samples, self._workload = switch.traffic.samples(), switch.traffic.workload()
+        self._cancelled = threading.Event()
+        self._worker: Worker | None = None
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+
+    def cancel(self) -> None:
+        """From any thread. The switch is then left as it is."""
+        self._cancelled.set()
+        if worker := self._worker:
+            worker.kill()
+
+    def recall(self) -> None:
+        """Switch to the plan that an earlier trial found for requests of this size, if there is one."""
+        with contextlib.suppress(Exception):  # a trial comes in due course, and says what is wrong
+            self._open(cache_folder())
+            if verdict := self._verdicts.latest_win(self._workload):
+                self._act_on(verdict)
+        self._samples = []
+
+    def decide(self, *, live: bool) -> None:
+        """Settle the switch, begin a duel, or postpone. A failure is never the service's."""
+        try:
+            with self._only_trial():
+                verdict = self._verdicts.find(self._workload, promising_too=live)
+                if verdict and self._act_on(verdict):
+                    return
+                verdict = self._trial(live) | {"workload": self._workload}
+                self._verdicts.add(verdict)
+            if not self._act_on(verdict):
+                self._switch.stay(self._switch.reason)
+        except _CancelledError:
+            pass
+        except Exception as error:
+            if not self._cancelled.is_set():
+                self._switch.stay(f"the trial failed: {gist(error)}")
+        finally:
+            self._samples = []
+            if self._scratch:  # what is mapped outlasts it
+                self._scratch.cleanup()
+
+    @delays_fork
+    def _open(self, folder: Path | None) -> None:
+        if not are_intact(self._plain.stamps):
+            raise OSError("the model's file has changed since it was loaded")
+        assert folder
+        self._folder = folder
+        self._verdicts = Verdicts(folder, self._switch, self._options)
+
+    @contextlib.contextmanager
+    def _only_trial(self) -> Iterator[None]:
+        """One runs on a machine at a time. The others wait, and then find its verdict."""
+        turn = _turn[0]
+        self._wait_until(lambda: turn.acquire(blocking=False))
+        try:  # only now, since closing the file would end another thread's lock on it
+            with self._lock_file() as lock:
+                self._wait_until(partial(_locks, lock))
+                self._open(Path(lock.name).parent)
+                yield
+        finally:
+            turn.release()
+
+    def _lock_file(self) -> TextIO:
+        """In the cache, or if that is off or cannot be written, in a folder for this trial alone."""
+        with contextlib.suppress(OSError):
+            if folder := cache_folder():
+                make_private(folder)
+                return (folder / _LOCK).open("a")
+        self._scratch = tempfile.TemporaryDirectory(prefix="onnxifi-")
+        return Path(self._scratch.name, _LOCK).open("a")
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if self._cancelled.wait(_POLL):
+                raise _CancelledError
+
+    def _trial(self, live: bool) -> Verdict:
+        """The bundled engines are probed in workers of their own only after one has killed the trial."""
+        request = {
+            "source": self._plain.source,
+            "samples": self._samples,
+            "workload": self._workload,
+            "wishes": self._switch.wishes.pickled,
+            "threads": self._options.intra_op_num_threads,
+            "folder": self._folder,
+            "live": live,
+        }
+        for probes in (True,) if self._switch.wishes.backends else (False, True):
+            self._worker = worker = Worker(trial_host.__file__, None, _PATIENCE[live])
+            try:
+                if not self._cancelled.is_set():
+                    verdict: Verdict = worker.call("run", request | {"probes": probes})
+                    if not are_intact(self._plain.stamps):
+                        raise OSError("the model's file has changed since it was loaded")
+                    return verdict
+            except WorkerError as error:
+                problem = gist(error)
+            except Exception as error:
+                problem = gist(error)
+                break
+            finally:
+                worker.kill()
+            if self._cancelled.is_set():
+                raise _CancelledError
+        raise WorkerError(problem)
+
+    def _act_on(self, verdict: Verdict) -> bool:
+        """False if its plan cannot be used here."""
+        switch, outcome = self._switch, verdict["outcome"]
+        plan = self._in_lasting_thread(verdict) if "plan" in verdict else None
+        if self._cancelled.is_set():
+            raise _CancelledError
+        switch.verdict = verdict
+        if isinstance(plan, str):
+            switch.reason = plan
+            return False
+        if plan is None:
+            (switch.stay if outcome == "lost" else switch.postpone)(verdict["reason"])
+        elif outcome == "won":
+            switch.adopt(plan, f"it is right, and has {verdict['speed']:.2f} times the speed")
+        else:
+            switch.compare(plan, Duel(partial(self._end_duel, plan, verdict)))
+        return True
+
+    def _end_duel(
+        self, plan: Plan, verdict: Verdict, won: bool | None, speeds: list[float]
+    ) -> None:
+        switch, speed = self._switch, statistics.geometric_mean(speeds)
+        if won is None:
+            switch.postpone(NOISY)
+            return
+        said = f"has {speed:.2f} times the speed on live requests"
+        switch.verdict = verdict = verdict | {"outcome": "won" if won else "lost", "speed": speed}
+        if won:
+            switch.adopt(plan, f"it is right, and {said}")
+        else:
+            verdict["reason"] = f"{verdict.pop('plan')['label']} {said}, which is no clear gain"
+            switch.stay(verdict["reason"])
+        if not self._scratch:
+            self._verdicts.add(verdict)
+
+    def _in_lasting_thread(self, verdict: Verdict) -> Plan | str:
+        """An engine crashes if the interpreter ends under it, as it may under a daemon."""
+        found: list[Plan | str] = []
+
+        def load() -> None:
+            try:
+                found.append(self._loaded(verdict))
+            except Exception as error:
+                found.append(f"{verdict['plan']['label']} cannot be used: {gist(error)}")
+
+        if not threading.current_thread().daemon:
+            load()
+        elif threading.main_thread().is_alive():
+            (thread := threading.Thread(target=load, name="onnxifi", daemon=False)).start()
+            thread.join()
+        return found[0] if found else "the program is ending"
+
+    def _loaded(self, verdict: Verdict) -> Plan:
+        """The plan, once it has given this very session's answers. Its options may hold other weights."""
+        record, plain = verdict["plan"], self._plain
+        backup = Mapped(self._folder / record["backup"]) if "backup" in record else None
+        backends = self._switch.wishes.backends
+        plan = delays_fork(load_plan)(record, self._folder, self._options, backends)
+        for feed in (self._samples * 2)[-_COMPARED:]:
+            outputs = plan.run(None, feed)
+            plan.settle()
+            if not verdict["random"]:
+                found = worst(map(difference, outputs, plain.get().run(None, feed)))
+                if not found.is_within(verdict["tolerance"]):
+                    raise ValueError(f"it differs from this session: {found}")
+        plain.stamps = {**plain.stamps, **verdict["files"]}
+        plain.backup = (lambda: bytes(backup.data())) if backup else None
+        return plan
+
+
+def _default_options() -> Any:
+    from onnxruntime import SessionOptions
+
+    return SessionOptions()
+
+
+def _locks(file: Any) -> bool:
+    """With the kind of lock that a forked child does not inherit."""
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:  # a file system without locks
+        pass
+    return True
