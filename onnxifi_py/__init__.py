@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from onnxifi_py.backend.patterns import parse_pattern as parse_pattern
     from onnxifi_py.backend.refusal import Refusal as Refusal
     from onnxifi_py.backend.tensor import DeviceTensor as DeviceTensor
+    from onnxifi_py.backend.tensor import on_host as on_host
     from onnxifi_py.dropin.patching import patch as patch
     from onnxifi_py.dropin.session import InferenceSession as InferenceSession
     from onnxifi_py.errors import DeclinedError as DeclinedError
@@ -79,6 +80,7 @@ _HOMES = {
     "in_forked_child": "forking",
     "keep_after_fork": "forking",
     "load_backend": "backend.discovery",
+    "on_host": "backend.tensor",
     "op_name": "model.ops",
     "parse_pattern": "backend.patterns",
     "patch": "dropin.patching",

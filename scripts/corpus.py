@@ -163,7 +163,7 @@ class Entry:
 
 _MINILM = partial(_from_hub, "Xenova/all-MiniLM-L6-v2")
 _PHOTO = partial(_picture, "pixel_values", 224, PHOTOS)
-_PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _DETECTOR = "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"
 LIGHT = {
     f"light_{name}": ("Relu", "MaxPool")
@@ -178,7 +178,7 @@ MODELS = {
         partial(_MINILM, "onnx/model_quantized.onnx"), _sentence, ("Softmax", "Erf")
     ),
     "piper": Entry(
-        partial(_from_hub, "rhasspy/piper-voices", _PIPER), _phonemes, ("Softmax", "Tanh", "Erf")
+        partial(_from_hub, "rhasspy/piper-voices", PIPER), _phonemes, ("Softmax", "Tanh", "Erf")
     ),
     "kokoro": Entry(
         partial(_from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),

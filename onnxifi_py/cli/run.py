@@ -11,6 +11,8 @@ from onnxifi_py.cli.cut_options import CutOptions, with_cut_options
 from onnxifi_py.cli.files import model_path
 from onnxifi_py.errors import OnnxifiError
 
+_SLOWER = 0.95  # a speed that a short timing can tell from onnxruntime's
+
 
 @with_cut_options
 def run(
@@ -20,7 +22,9 @@ def run(
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")
     ] = None,
-    check: Annotated[bool, Option("--check", help="Then verify it on the same inputs.")] = False,
+    check: Annotated[
+        bool, Option("--check", help="Then verify and time it on the same inputs.")
+    ] = False,
     check_runs: options.CheckRuns = None,
     tolerance: options.Tolerance = None,
     custom_ops: options.CustomOps = None,
@@ -30,11 +34,12 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Run a model once. One that is not partitioned yet, or given -b and the like, is cut first."""
+    from onnxifi_py.measure.bench import speed_over_plain
     from onnxifi_py.measure.verify import verify
     from onnxifi_py.model.arrays import read_arrays, write_arrays
     from onnxifi_py.model.atomic import check_target
     from onnxifi_py.model.read import is_compiled, is_partitioned
-    from onnxifi_py.report.commands import run_report, verify_report
+    from onnxifi_py.report.commands import run_report, slower_report, verify_report
     from onnxifi_py.report.text import partition_report
     from onnxifi_py.runtime.feeds import generate
     from onnxifi_py.runtime.session import Session
@@ -73,14 +78,18 @@ def run(
         "outputs": rows,
         "stats": session.stats(),
     }
-    verdict = verify(part or path, feed, **shared) if check else None
+    verdict, speed = verify(part or path, feed, **shared) if check else None, None
+    if verdict and verdict.ok and any(not region.simulated for region in session.regions):
+        speed = speed_over_plain(session, feed, custom_ops or ())
     if save:
         session.save(save)
     if output:
         arrays = {row["name"]: result for row, result in zip(rows, results, strict=True)}
         write_arrays(output, arrays, [*protected, *session.source.files])
     if as_json:
-        options.print_json(summary | ({"check": verdict.to_dict()} if verdict else {}))
+        options.print_json(
+            summary | ({"check": verdict.to_dict(), "speedup": speed} if verdict else {})
+        )
     else:
         print(f"{partition_report(part, path.name)}\n\n" if part else "", end="")
         print(run_report(summary, generated=given is None))
@@ -88,5 +97,7 @@ def run(
             print(f"Wrote {written}")
     if verdict and not as_json:
         print(f"\n{verify_report(verdict)}")
+        if speed and speed < _SLOWER:
+            print(slower_report(speed))
     if verdict and not verdict.ok:
         raise Exit(1)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Verdict = dict[str, Any]
 NOISY = "the timings were too noisy to trust"
 _MOST = 4  # verdicts, each for another workload
-_CHUNK = 4 << 20
+_CHUNK = 1 << 18
 
 
 class Verdicts:

@@ -16,7 +16,7 @@ from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.runtime.checks.probation import PASSES, Check
 from onnxifi_py.runtime.feeds import Feed, Feeds, Samples, samples_of
 from onnxifi_py.runtime.program import Program, Step
-from onnxifi_py.runtime.session import Session
+from onnxifi_py.runtime.session import Libraries, Session
 from onnxifi_py.runtime.specializations import SIGHTINGS
 
 
@@ -79,6 +79,14 @@ def bench(
     return Benchmark(
         times["ours"], startup, times["theirs"], plain_startup, pieces, session.stats()["regions"]
     )
+
+
+def speed_over_plain(session: Session, feed: Feed, custom_ops: Libraries = ()) -> float:
+    """A quick figure: the session's speed over that of its uncut model on onnxruntime."""
+    plain = Session(session.source, custom_ops=custom_ops)
+    warm_up(session, [feed])
+    times = race({each: partial(each.run, None, feed) for each in (plain, session)}, 0.6)
+    return times[plain].median / times[session].median
 
 
 def warm_up(session: Session, samples: Sequence[Feed]) -> None:

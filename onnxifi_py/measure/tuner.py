@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxifi_py.backend.discovery import FALLBACK
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError, gist
 from onnxifi_py.measure.goal import Goal, Quality
@@ -101,7 +102,9 @@ class Tuner:
         return self._choose()
 
     def _try_a_mix(self, reserve: float) -> None:
-        fastest = sorted(self.plans[1:], key=lambda plan: -plan.speed)[:_MOST_MIXED]
+        # A variant of the fallback that gains nothing on the whole gains nothing on a part.
+        useful = (p for p in self.plans[1:] if p.speed > NOISE or not p.label.startswith(FALLBACK))
+        fastest = sorted(useful, key=lambda plan: -plan.speed)[:_MOST_MIXED]
         singles = {_first(p): self._seconds / p.speed for p in (self.plans[0], *fastest) if p.speed}
         if len(singles) == 1:
             return

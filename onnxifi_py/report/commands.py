@@ -219,6 +219,14 @@ def _conclusion(verdict: Verdict) -> str:
     return f"MISMATCH at a tolerance of {verdict.tolerance:g}; {passes} would pass"
 
 
+def slower_report(speed: float) -> str:
+    """What `partition run --check` adds for a cut that loses time."""
+    return (
+        f"It is slower than onnxruntime alone: {speed:.2f} times its speed on this machine.\n"
+        "If speed is the aim, use onnxifi_py.InferenceSession or 'partition tune', which measure."
+    )
+
+
 def tune_report(part: Partition, title: str) -> str:
     """What `partition tune` prints."""
     plain = part.trials[0].seconds

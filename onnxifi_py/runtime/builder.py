@@ -165,18 +165,19 @@ class Builder:
         }
         steps = []
         for piece in pieces_of(model, self._regions.get(graph, ()), graph, control):
-            memory = None
+            memory, passed_on = None, list[str]()
             if piece.region:
                 run = self.pieces[piece.region]
                 step = Step(run, run.subgraph.inputs, run.subgraph.outputs, _label(piece))
-                memory = run.backend.memory if graph is model.graph else None
+                memory = run.backend.memory if graph in self._residence.graphs else None
             elif not piece.members:
                 continue
             elif piece.members[0] in control:
-                step = self._control_step(piece.members[0])
+                step = self._control_step(node := piece.members[0])
+                passed_on = [*step.inputs] if node.op == "If" else []
             else:
                 step = self._fallback_step(piece, alone)
-            steps.append(self._residence.reading(step, memory))
+            steps.append(self._residence.reading(step, memory, passed_on))
         wanted = dict.fromkeys((*graph.outputs, *(name for s in steps for name in s.inputs)))
         if constants := [name for name in wanted if name in model.constants]:
             steps.insert(0, self._fallback_step(Piece(None, [], [], constants), alone))

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from onnxifi_py.backend.contract import Compiled
+from onnxifi_py.backend.tensor import on_host
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.model.index import Node
 from onnxifi_py.model.protos import attributes
@@ -22,7 +23,7 @@ Results = Sequence[Any] | None  # None when no trip was made, so that no shape w
 
 
 def _if(settings: Mapping[str, Any], bodies: Bodies, own: list[Any], outer: Any) -> Results:
-    return bodies["then_branch" if own[0].item() else "else_branch"](*outer)
+    return bodies["then_branch" if on_host(own[0]).item() else "else_branch"](*outer)
 
 
 def _loop(settings: Mapping[str, Any], bodies: Bodies, own: list[Any], outer: Any) -> Results:

@@ -21,6 +21,7 @@ from onnxifi_py import (
     Backend,
     Compiled,
     DeclinedError,
+    DeviceTensor,
     OnnxifiError,
     Subgraph,
     fp8,
@@ -31,7 +32,7 @@ from onnxifi_py import (
 # isort: split
 import onnxruntime as ort  # after onnxifi_py, which switches its telemetry off
 
-from onnxifi_backends.onnxruntime import calibration, runner
+from onnxifi_backends.onnxruntime import calibration, resident, runner
 from onnxifi_backends.onnxruntime.aborts import refuse_empty_batches
 from onnxifi_backends.onnxruntime.graph import Draft
 from onnxifi_backends.onnxruntime.narrow import LEAST_WEIGHTS, narrow_weights
@@ -99,6 +100,9 @@ class OnnxRuntime(Backend):
             self.shapes = "either"
             if provider:
                 raise OnnxifiError("The options streamline and weights are not for a provider.")
+        self._device = self._provider.device if self._provider else None
+        if self._device:
+            self.memory = "onnxruntime {}:{}".format(*self._device)
         if self._provider:
             self.context_sources = (
                 self._provider.name,
@@ -140,7 +144,11 @@ class OnnxRuntime(Backend):
             and (left := self._provider.left_to_cpu(session, subgraph))
         ):
             raise RuntimeError(left if isinstance(left, str) else min(left.values()))
-        return Runner(session, recipe)
+        run = Runner(session, recipe)
+        return resident.Bound(run, self._device, subgraph.resident) if self._device else run
+
+    def adopt(self, tensor: Any) -> DeviceTensor:
+        return resident.adopt(tensor)
 
     def dump(self, compiled: Compiled) -> bytes:
         """What its sessions were made from."""
@@ -274,7 +282,7 @@ class OnnxRuntime(Backend):
             *([] if subgraph.alone or self.precision == "f16" else ["WeightBiasQuantization"]),
         ]
         if self._streamlines:
-            disabled.append("MatMulAddFusion")  # which fixed shapes allow, and which is slower
+            disabled += ["MatMulAddFusion", "SkipLayerNormFusion"]  # whose kernels are slower
         if self._provider and "AveragePool" in subgraph.ops:
             disabled.append("Pad_Fusion")  # which would undo the rewrite of a padded pool
         if subgraph.element_types & fp8.TYPES.keys():

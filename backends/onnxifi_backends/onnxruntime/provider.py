@@ -43,6 +43,9 @@ _IN_WORDS = {"0": "False", "1": "True"}
 _OPTIMISES_ITSELF = ("OpenVINOExecutionProvider",)
 # These leave shape arithmetic to the host on purpose, inside a region.
 _OWN_KERNELS = tuple(f"{name}{_SUFFIX}" for name in ("CUDA", "ROCM", "Dml", "WebGpu", "CANN"))
+# The name that an OrtValue has for each provider's memory.
+MEMORIES = dict.fromkeys(("CUDA", "Tensorrt", "NvTensorRTRTX", "ROCM", "MIGraphX"), "cuda")
+MEMORIES |= {"WebGpu": "webgpu"}
 _SHAPE_ARITHMETIC = frozenset(
     "Add Cast Concat Div Equal Gather Mul Reshape Slice Split Squeeze Sub Unsqueeze Where".split()
 )
@@ -84,6 +87,12 @@ class Provider:
             k: v for k, v in self._options.items() if k in PLAIN_OPTIONS
         }
         self._check_that_it_starts()
+
+    @property
+    def device(self) -> tuple[str, int] | None:
+        """Where its values can stay between runs."""
+        kind = MEMORIES.get(self.name.removesuffix(_SUFFIX))
+        return (kind, int(self._options.get("device_id", 0))) if kind else None
 
     @property
     def precision(self) -> str:

@@ -51,6 +51,7 @@ def _fuse_encoder(draft: Draft) -> bool:
         options = FusionOptions("bert")
         options.enable_shape_inference = False
         options.enable_embed_layer_norm = False  # which would change the types of the inputs
+        options.enable_skip_layer_norm = False  # whose kernel is slower
         options.use_raw_attention_mask(True)  # or it would take every mask for padding on the right
         (fused := BertOnnxModel(whole.model)).optimize(options)
         if fused.get_nodes_by_op_type("Attention") and fused.model.graph.input == graph.input:
