@@ -94,6 +94,19 @@ def generated(model: Any, ids: Any, count: int = NEW_TOKENS) -> Any:
     return model.generate(ids, attention_mask=mask, min_new_tokens=count, max_new_tokens=count)
 
 
+def decode(session: Any, ids: np.ndarray) -> None:
+    """Greedy generation with the session alone, its prompt included."""
+    caches = [port for port in session.get_inputs() if port.name.startswith("past")]
+    pasts, seen = [np.zeros((1, port.shape[1], 0, port.shape[3]), np.float32) for port in caches], 0
+    for _ in range(NEW_TOKENS):
+        places = np.arange(seen, seen := seen + ids.shape[1])[None]
+        feed = {"input_ids": ids, "position_ids": places, "attention_mask": np.ones((1, seen), int)}
+        logits, *pasts = session.run(
+            None, feed | {p.name: past for p, past in zip(caches, pasts, strict=True)}
+        )
+        ids = logits[:, -1:].argmax(-1)
+
+
 def optimum(*, binding: bool = False) -> Work:
     model, prompt = decoder(binding=binding)
     return lambda n: generated(model, prompt(n), 24).numpy()
@@ -132,6 +145,13 @@ def compare(name: str, make: Callable[[], Work]) -> None:
     pairs = [(ours(n), theirs(n)) for n in (3, 4, 5)]
     error = max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs)
     ratio = speed(*(lambda work=work: [work(n) for n in (3, 4, 5)] for work in (theirs, ours)))
+    print(
+        *(
+            f"    {t['plan']}: {t['seconds'] * 1e3:.3g} ms, {t['reason']}"
+            for t in stats()["trials"]
+        ),
+        sep="\n",
+    )
     print(f"{name}: {ratio:.2f}x on {stats()['engine']}, error {error:.1e}: {stats()['reason']}")
 
 
@@ -168,8 +188,10 @@ def top1() -> None:
         speed(*(lambda m=m, n=count: generated(m, ids, n) for m in (theirs, ours)))
         for count in (NEW_TOKENS, 1)
     )
+    direct = speed(*(lambda m=m: decode(m.session, ids.numpy()) for m in (theirs, ours)))
     print(
-        f"top1: {tokens:.2f}x the tokens a second and {reading:.2f}x on the prompt, on "
+        f"top1: {direct:.2f}x the tokens a second in a plain loop, {tokens:.2f}x through generate, "
+        f"and {reading:.2f}x on the prompt, on "
         f"{stats()['engine']}. The same top token in {np.mean(same):.1%} of {len(same)} steps"
     )
 

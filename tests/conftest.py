@@ -12,7 +12,7 @@ import corpus
 from onnxifi_py import DeclinedError, Session
 from onnxifi_py.runtime.offloaded import OffloadedPiece
 
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "parity")
 onnxruntime.set_default_logger_severity(4)
 if importlib.util.find_spec("torch") is None:  # which only heavy tests need
     collect_ignore = [

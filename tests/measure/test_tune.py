@@ -222,3 +222,57 @@ def test_a_pin_may_name_any_candidate(clock):
 def test_it_says_when_the_budget_ends_before_any_backend(clock):
     with pytest.warns(OnnxifiWarning, match="ended before any backend was measured"):
         assert not tune(MODEL, {"x": X}, backends=[engine("a", 0.1)], budget=1e-3).regions
+
+
+def test_a_score_judges_in_place_of_the_error(clock):
+    def tuned(change, **goal):
+        low = engine("low", 0.1, precision="bf16", change=change)
+        return tune(MODEL, [{"x": X}, {"x": -X}], backends=[low], **goal)
+
+    def everywhere(part):
+        return [len(region.nodes) for region in part.regions] == [32]
+
+    part = tuned(off_by(1.5, "n3"), score="top1", min_score=1)
+    assert (everywhere(part), [trial.score for trial in part.trials[:2]]) == (True, [1, 1])
+    assert everywhere(tuned(off_by(1.5, "n3"), score="Cosine", min_score=0.999))
+    assert "n3" not in homes(tuned(off_by(-1, "n3"), score="top1", min_score=0.5))
+    assert "n3" not in homes(tuned(off_by(1.5, "n3"), score="top1", min_score=1, tolerance=0.1))
+
+    def sign_kept(outputs, expected, inputs):
+        return np.mean(np.sign(outputs[0]) == np.sign(inputs["x"]))
+
+    assert everywhere(tuned(off_by(9, "n3"), score=sign_kept, min_score=1))
+
+
+@pytest.mark.parametrize(
+    ("goal", "message"),
+    [
+        ({"min_score": 1}, "together with its least value"),
+        ({"score": "top1", "min_score": 97}, "at most 1"),
+        ({"score": lambda a, b: 0.5, "min_score": 0.9}, "itself scores 0.5"),
+        ({"score": lambda a, b: a.argmax(), "min_score": 0.9}, "two lists of outputs"),
+    ],
+)
+def test_a_score_that_cannot_work_says_why(clock, goal, message):
+    with pytest.raises(OnnxifiError, match=message):
+        tune(MODEL, {"x": X}, backends=[engine("a", 0.1)], **goal)
+
+
+def test_no_plan_wins_at_the_cost_of_one_kind_of_request(clock):
+    class SlowOnPrompts(Scripted):
+        shapes = "open"
+
+        def compile(self, subgraph):
+            run, nodes = super().compile(subgraph), len(subgraph.members)
+            return lambda x: time.sleep(nodes * MS * (1.5 if len(x) > 1 else 0.1)) or run(x)
+
+    samples = [{"x": normal(size, seed=seed)} for seed, size in enumerate([9, 1, 1, 1, 1, 1])]
+    part = tune(chain(*["Neg"] * 8, shape="N"), samples, backends=[SlowOnPrompts()])
+    assert not part.regions
+    assert "0.67 of onnxruntime's speed on one sample" in part.trials[1].reason
+
+
+def test_run_says_when_the_cut_is_slower(partition):
+    onnx.save(chain(*["Neg", "Abs"] * 30), "m.onnx")
+    done = partition("run", "m.onnx", "-b", "reference", "--deny", "Abs", "--check")
+    assert (done.status, "slower than onnxruntime alone" in done.out) == (0, True)

@@ -8,6 +8,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -135,6 +136,7 @@ class OnnxRuntime(Backend):
     def compile(self, subgraph: Subgraph) -> Compiled:
         """Fails if a provider would leave a node to the processor."""
         if self._weights == "int8-steps":
+            subgraph = replace(subgraph, alone=False)  # since the two sessions take turns
             return Phases(*(Runner(*self._session(subgraph, narrow=n)) for n in (False, True)))
         session, recipe = self._session(subgraph, narrow=self._weights == "int8")
         is_precompiled = _CONTEXT in subgraph.ops  # with the host's nodes in between
