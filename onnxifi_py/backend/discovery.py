@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import importlib
 import inspect
+import itertools
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points, packages_distributions
 from pathlib import Path
@@ -17,14 +20,18 @@ from typing import Any
 from onnxifi_py.backend.contract import Backend
 from onnxifi_py.backend.handle import LAYOUT, Handle
 from onnxifi_py.backend.isolated import WorkerHandle
+from onnxifi_py.backend.remote import RemoteHandle
 from onnxifi_py.backend.settings import NAMES, Settings
 from onnxifi_py.errors import OnnxifiError, gist, suggest
+from onnxifi_py.worker import cluster
 
 Spec = Backend | Handle | str | os.PathLike[str]
 FALLBACK = "onnxruntime"
 LAST_RESORT = "reference"
 PROFILE = "profile"
-_SETTINGS = (PROFILE, *NAMES)
+REMOTE = "remote"
+_SETTINGS = (PROFILE, REMOTE, *NAMES)
+_NUMBER = "{i}"
 
 
 @cache
@@ -41,6 +48,9 @@ def load_backend(
     isolate: bool | None = None,
     python: str | os.PathLike[str] | None = None,
     timeout: float | None = None,
+    capacity: float | str | None = None,
+    remote: str | None = None,
+    **resources: Any,
 ) -> Backend | Handle:
     """The backend for `name`, `name:key=value,...`, a profile's path or `package.module:Class`.
 
@@ -53,8 +63,16 @@ def load_backend(
         isolate: Run it in a worker process.
         python: The worker's interpreter.
         timeout: The seconds after which a call into the worker counts as hung.
+        capacity: The bytes of weights that the device has room for.
+        remote: "ray" puts it in an actor of the running Ray cluster.
+        resources: That actor's `num_cpus`, `num_gpus`, `memory`, `resources` and `accelerator_type`.
     """
     given = {PROFILE: profile, "isolate": isolate, "python": python, "timeout": timeout}
+    for key in (key for key in resources if not (remote and cluster.is_option(key))):
+        raise TypeError(
+            f"load_backend has no argument {key!r}{'' if remote else ' without remote'}."
+        )
+    given |= {"capacity": capacity, REMOTE: remote, **resources}
     handle = handle_of(spec, {key: value for key, value in given.items() if value is not None})
     is_plain = not isinstance(handle, WorkerHandle) and handle.settings == Settings()
     return handle.plugin if is_plain and not handle.profile else handle
@@ -66,17 +84,39 @@ def handle_of(spec: Spec, given: Mapping[str, Any] = {}, *, distrust: float = 0)
     With `distrust`, a backend that a spec named goes into a worker unless the spec forbids it,
     and that has so many seconds to start.
     """
+    if isinstance(spec, WorkerHandle) and not given:
+        return spec.another()
+    if isinstance(spec, Backend | Handle) and (REMOTE in given or isinstance(spec, RemoteHandle)):
+        make = spec.make if isinstance(spec, WorkerHandle) else partial(_as_handle, spec)
+        resources = _for_ray(given) if REMOTE in given else vars(spec)["resources"]
+        return RemoteHandle(partial(_reconfigured, make, _not_for_ray(given)), resources)
     if isinstance(spec, WorkerHandle):
-        if not given:
-            return spec.another()
         spec = spec.make()
     if isinstance(spec, Backend | Handle):
-        handle = _configured(Handle(spec) if isinstance(spec, Backend) else spec, given)
+        handle = _configured(_as_handle(spec), given)
         is_named = handle.recipe and handle.settings.isolate is None
         if handle.wants_worker or (distrust and is_named and not _is_profile(type(handle.plugin))):
             return in_worker(handle, distrust)
         return handle
     return _from_class(*_parsed(spec), given, distrust)
+
+
+def _as_handle(backend: Backend | Handle) -> Handle:
+    return Handle(backend) if isinstance(backend, Backend) else backend
+
+
+def _reconfigured(make: Callable[[], Handle], given: Mapping[str, Any]) -> Handle:
+    return _configured(make(), given)
+
+
+def _for_ray(said: Mapping[str, Any]) -> dict[str, Any]:
+    if str(said[REMOTE]).lower() != "ray":
+        raise OnnxifiError(f"The option remote can only be 'ray', not {said[REMOTE]!r}.")
+    return cluster.actor_options(said)
+
+
+def _not_for_ray(said: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in said.items() if k != REMOTE and not cluster.is_option(k)}
 
 
 def in_worker(handle: Handle, start_timeout: float = 0) -> WorkerHandle:
@@ -87,11 +127,33 @@ def in_worker(handle: Handle, start_timeout: float = 0) -> WorkerHandle:
     return WorkerHandle(partial(_configured, handle, {}), python, start_timeout)
 
 
-def handles_of(specs: Spec | Iterable[Spec], *, distrust: float = 0) -> list[Handle]:
-    """`handle_of`, for one spec or for each of several."""
+def handles_of(
+    specs: Spec | Iterable[Spec], *, distrust: float = 0, copies: int | None = None
+) -> list[Handle]:
+    """`handle_of`, for one spec or for each of several. A single one is loaded `copies` times.
+
+    In a spec, "{i}" stands for its place in the result.
+    """
     several = not isinstance(specs, str) and isinstance(specs, Iterable)
-    every: Any = specs if several else [specs]
-    return [handle_of(spec, distrust=distrust) for spec in every]
+    every: list[Any] = [*specs] if several else [specs]  # type: ignore[misc]
+    is_repeated = len(every) == 1 and isinstance(copies, int) and copies > 1
+    found: list[Handle] = []
+    for number, spec in enumerate(every * (copies or 1) if is_repeated else every):
+        if isinstance(spec, str):
+            spec = spec.replace(_NUMBER, str(number))
+        elif is_repeated and number and isinstance(spec, Handle):
+            spec = copy.copy(spec)  # which makes it anew, where it knows how
+        found.append(handle_of(spec, distrust=distrust))
+        earlier = getattr(spec, "origin", None)
+        found[-1].origin = found[0].origin if is_repeated and number else earlier or object()
+    return found
+
+
+def device_names(backends: Sequence[Handle]) -> list[str]:
+    """Their names, with a number where several have one: "torch#0", "torch#1"."""
+    names = [backend.name for backend in backends]
+    counts, seen = Counter(names), defaultdict[str, Iterator[int]](itertools.count)
+    return [f"{name}#{next(seen[name])}" if counts[name] > 1 else name for name in names]
 
 
 def _parsed(spec: object) -> tuple[Callable[[], type[Backend]], str, dict[str, str]]:
@@ -120,6 +182,9 @@ def _from_class(
 ) -> Handle:
     """Where it is plain that a worker is wanted, only that imports the class."""
     make, said = partial(_create, find, label, options, given), {**options, **given}
+    if REMOTE in said:  # this machine may lack the device, and even the class
+        make = partial(_create, find, label, _not_for_ray(options), _not_for_ray(given))
+        return RemoteHandle(make, _for_ray(said))
     isolate = (
         Settings().updated({"isolate": said["isolate"]}).isolate if "isolate" in said else None
     )
@@ -153,7 +218,8 @@ def candidates(without: Collection[str] = ()) -> list[Handle]:
 def from_file(name: str, options: Mapping[str, str], *, distrust: float = 0) -> Handle:
     """The backend that a model file names. The file chooses no code and no unlisted option."""
     cls, options = backend_class(name), {k: v for k, v in options.items() if k != LAYOUT}
-    if unknown := sorted((options.keys() - cls.saved_options) | _split(cls, options)[1].keys()):
+    plain = {*cls.saved_options} - {REMOTE}
+    if unknown := sorted((options.keys() - plain) | _split(cls, options)[1].keys()):
         raise OnnxifiError(f"A model file may not set option {unknown[0]!r} of backend {name!r}.")
     return _from_class(partial(backend_class, name), name, options, {}, distrust)
 

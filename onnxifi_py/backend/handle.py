@@ -45,6 +45,8 @@ class Handle:
         settings: Where the user wants it to run.
     """
 
+    origin: object = None  # the same for the copies of one spec
+
     def __init__(
         self,
         plugin: Backend,

@@ -41,7 +41,7 @@ class WorkerHandle(Handle):
     ) -> None:
         self.make, self.python = make, python
         self.memory, self.reentrant = None, True
-        self.worker = Worker(by_value(partial(_Host, make)), python, None, start_timeout)
+        self.worker = self._new_worker(start_timeout)
         self._executables = weakref.WeakSet()
         self._views: weakref.WeakKeyDictionary[View, Remote] = weakref.WeakKeyDictionary()
         try:
@@ -60,11 +60,14 @@ class WorkerHandle(Handle):
         for note in notes:
             warnings.warn(note, OnnxifiWarning, stacklevel=2)
 
+    def _new_worker(self, start_timeout: float | None) -> Worker:
+        return Worker(by_value(partial(Host, self.make)), self.python, None, start_timeout)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return WorkerHandle, (self.make, self.python)
 
     def another(self) -> WorkerHandle:
-        twin = object.__new__(WorkerHandle)
+        twin = object.__new__(type(self))
         vars(twin).update(vars(self), _executables=weakref.WeakSet())
         return twin
 
@@ -192,7 +195,9 @@ def _rewrites(handle: Handle) -> bytes:
     return by_value(handle.rewrites())
 
 
-class _Host:
+class Host:
+    """The root of a worker: what a WorkerHandle calls."""
+
     def __init__(self, make: Callable[[], Handle]) -> None:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", OnnxifiWarning)

@@ -19,6 +19,7 @@ class Code(StrEnum):
     BODY = "body"
     TIED = "tied"  # to a node that stays behind
     TOO_LARGE = "too-large"
+    CAPACITY = "capacity"
     BOUNDS = "bounds"  # on the size or number of regions
     CONSTANT = "constant"
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from onnxifi_py.amounts import amount
 from onnxifi_py.backend.contract import Backend
 from onnxifi_py.backend.external import ExternalBackend
 from onnxifi_py.errors import OnnxifiError
@@ -18,15 +19,21 @@ _SWITCH = {"true": True, "1": True, "false": False, "0": False}
 
 @dataclass(frozen=True)
 class Settings:
-    """Where a backend runs. None is for what the user has not said."""
+    """Where a backend runs, and its room. None is for what the user has not said."""
 
     isolate: bool | None = None
     python: str | None = None
     timeout: float | None = None
+    capacity: float | None = None  # bytes of weights
 
     def updated(self, given: Mapping[str, Any]) -> Settings:
         """With those of these values that are its own, checked."""
-        read = {"isolate": _switch, "python": _interpreter, "timeout": _seconds}
+        read: dict[str, Callable[[Any], Any]] = {
+            "isolate": _switch,
+            "python": _interpreter,
+            "timeout": _seconds,
+            "capacity": lambda value: amount(value, "capacity"),
+        }
         new: dict[str, Any] = {key: read[key](given[key]) for key in given.keys() & read}
         return replace(self, **new)
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from onnxifi_py.amounts import amount
 from onnxifi_py.cli import options
 from onnxifi_py.cli.cut_options import CutOptions, with_cut_options
 from onnxifi_py.cli.files import model_path
@@ -37,6 +38,10 @@ def cut(
     require_offload: Annotated[
         str | None, Option(metavar="PERCENT", help="Exit with 1 if less of the FLOPs is offloaded.")
     ] = None,
+    link_speed: Annotated[
+        str, Option(metavar="BITS", help="A second, between stages. It serves only the report.")
+    ] = "10G",
+    device_speed: Annotated[str, Option(metavar="FLOPS", help="A second, likewise.")] = "10T",
     as_json: options.Json = False,
 ) -> None:
     """Partition a model, print the report and save the result."""
@@ -45,6 +50,8 @@ def cut(
     from onnxifi_py.report.text import partition_report, why_report
 
     path, share = model_path(model), _percentage(require_offload)
+    in_bytes = 8 if link_speed.removesuffix("/s").endswith("B") else 1
+    speeds = in_bytes * amount(link_speed, "--link-speed"), amount(device_speed, "--device-speed")
     output = (
         None if dry_run or (why and not output) else output or Path(f"{path.stem}.partitioned.onnx")
     )
@@ -53,6 +60,7 @@ def cut(
     for target in filter(None, (output, html)):
         check_target(target, [path])
     part = cut_options.transform(path)
+    throughput = part.throughput(*speeds) if part.stages else None
     answers = [answer for pattern in why or () for answer in part.why(pattern)]
     violations = part.violations(max_regions, share)
     output = None if violations else output
@@ -64,12 +72,17 @@ def cut(
     if as_json:
         extra = {
             "why": [*map(asdict, answers)],
+            "throughput": throughput,
             "violations": violations,
             "output": output and str(output),
         }
         options.print_json(part.to_dict() | extra)
     else:
-        print(why_report(answers) if why else partition_report(part, path.name, explain=explain))
+        print(
+            why_report(answers)
+            if why
+            else partition_report(part, path.name, explain=explain, speeds=speeds)
+        )
         if written := [str(target) for target in (output, html) if target]:
             print(f"Wrote {' and '.join(written)}")
     for violation in violations:

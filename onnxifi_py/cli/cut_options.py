@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from onnxifi_py.cli.files import parse_amount, parse_shapes, parse_values
+from onnxifi_py.amounts import amount
+from onnxifi_py.cli.files import parse_shapes, parse_values
 from onnxifi_py.errors import InputError, OnnxifiError
 from onnxifi_py.partition.options import FLAGS, Flag
 
@@ -54,7 +56,8 @@ class CutOptions:
             from onnxifi_py.backend.discovery import handles_of
             from onnxifi_py.measure.verify import STARTING
 
-            options["backend"] = handles_of(options.get("backend", "openvino"), distrust=STARTING)
+            specs, stages = options.get("backend", "openvino"), options.get("stages")
+            options["backend"] = handles_of(specs, distrust=STARTING, copies=stages)
         return transform(path, **options)
 
     def partitioned(self, path: Path, *, isolate: bool = False) -> Partition | Path:
@@ -68,17 +71,23 @@ class CutOptions:
 def _parsed(name: str, value: Any) -> Any:
     match _FLAGS[name].kind:
         case "amount":
-            return parse_amount(value, _spellings(name)[0])
+            return amount(value, _spellings(name)[0])
         case "shapes":
             return parse_shapes(value)
         case "values":
             return parse_values(value)
         case "pins":
-            pins = [text.rpartition("=") for text in value]
+            pins = [_pin(text) for text in value]
             if not all(pattern and target for pattern, _, target in pins):
                 raise OnnxifiError("Write --pin as NODE=BACKEND, such as '/head/*=fallback'.")
             return {pattern: target for pattern, _, target in pins}
     return value
+
+
+def _pin(text: str) -> tuple[str, str, str]:
+    """A backend may be written as its spec, which has signs of its own."""
+    with_options = re.fullmatch(r"(.+?)(=)(\w+:[\w.]+=.*)", text)
+    return with_options.group(1, 2, 3) if with_options else text.rpartition("=")  # type: ignore[return-value]
 
 
 def _spellings(name: str) -> list[str]:

@@ -85,18 +85,3 @@ def read_samples(paths: Iterable[Path] | None) -> list[dict[str, np.ndarray]] | 
     from onnxifi_py.model.arrays import read_arrays
 
     return [read_arrays(path) for path in paths] if paths else None
-
-
-def parse_amount(text: str | None, option: str) -> float | None:
-    """
-    >>> parse_amount("8MB", ""), parse_amount("2 MiB", ""), parse_amount("1e6", "")
-    (8000000.0, 2097152.0, 1000000.0)
-    """
-    if text is None:
-        return None
-    match = re.fullmatch(
-        r"(\d+\.?\d*(?:e\d\d?)?) *(?:([kmgt])(i)?)?(?:b|flops?)?", text.strip().lower()
-    )
-    if not match:
-        raise OnnxifiError(f"Write {option} as a number, such as 500k or 8M, not {text!r}.")
-    return float(match[1]) * (1024.0 if match[3] else 1000.0) ** " kmgt".index(match[2] or " ")

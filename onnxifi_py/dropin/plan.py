@@ -36,6 +36,8 @@ class Plan:
         raise NotImplementedError
 
     def __call__(self, names: Sequence[str] | None, feed: Feed) -> list[Any] | None:
+        if not (names is None or type(names) is list or type(names) is tuple):
+            return None
         try:
             outputs = self.run(names, feed)
         except Exception as error:
@@ -83,7 +85,7 @@ class _Stored(Plan):
                 if not fits(value.shape, dims):
                     raise ValueError(f"input {name!r} has another shape")
                 accepted[index] = value.shape
-        if len(feed) != len(values) or type(names) is str:
+        if len(feed) != len(values) or type(feed) is not dict:
             raise ValueError("the names are wrong")
         outputs = self._program(*values)
         return [outputs[self._positions[name]] for name in names] if names else outputs

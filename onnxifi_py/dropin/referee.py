@@ -17,6 +17,7 @@ from onnxifi_py.dropin import trial_host
 from onnxifi_py.dropin.duel import Duel
 from onnxifi_py.dropin.plain import are_intact
 from onnxifi_py.dropin.plan import Plan, load_plan
+from onnxifi_py.dropin.probe import replaces_weights
 from onnxifi_py.dropin.verdicts import NOISY, Verdict, Verdicts
 from onnxifi_py.errors import WorkerError, gist
 from onnxifi_py.forking import delays_fork, in_forked_child
@@ -48,7 +49,7 @@ class Referee:
 
     def __init__(self, switch: Switch) -> None:
         self._switch, self._plain = switch, switch.plain
-        self._options = switch.plain.arguments["sess_options"] or _default_options()
+        self._options = switch.plain.arguments["sess_options"]
         self._samples, self._workload = switch.traffic.samples(), switch.traffic.workload()
         self._cancelled = threading.Event()
         self._worker: Worker | None = None
@@ -207,10 +208,15 @@ class Referee:
         return found[0] if found else "the program is ending"
 
     def _loaded(self, verdict: Verdict) -> Plan:
-        """The plan, once it has given this very session's answers. Its options may hold other weights."""
+        """The plan, once it has given this very session's answers."""
         record, plain = verdict["plan"], self._plain
         backup = Mapped(self._folder / record["backup"]) if "backup" in record else None
-        backends = self._switch.wishes.backends
+        probe = bytes(Mapped(self._folder / record["probe"]).data())
+        if replaces_weights(self._options, probe):
+            raise ValueError("this session's options replace weights")
+        shapes = {port.name: port.shape for port in plain.get().get_inputs()}  # with overrides
+        ports = [(n, t, shapes.get(n) or dims) for n, t, dims in record.get("inputs", ())]
+        record, backends = record | {"inputs": ports}, self._switch.wishes.backends
         plan = delays_fork(load_plan)(record, self._folder, self._options, backends)
         for feed in (self._samples * 2)[-_COMPARED:]:
             outputs = plan.run(None, feed)
@@ -222,12 +228,6 @@ class Referee:
         plain.stamps = {**plain.stamps, **verdict["files"]}
         plain.backup = (lambda: bytes(backup.data())) if backup else None
         return plan
-
-
-def _default_options() -> Any:
-    from onnxruntime import SessionOptions
-
-    return SessionOptions()
 
 
 def _locks(file: Any) -> bool:

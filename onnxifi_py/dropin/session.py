@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 import sys
 import weakref
+from abc import ABCMeta
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
+
+import onnxruntime
 
 from onnxifi_py.dropin import exact
 from onnxifi_py.dropin.plain import Plain, Stock, stamp
@@ -15,11 +18,32 @@ from onnxifi_py.dropin.switch import Switch
 from onnxifi_py.dropin.wishes import wishes_of
 
 _ON_THE_PROCESSOR = {"CPUExecutionProvider", "AzureExecutionProvider"}
-_ENGINES = ("_sess", "_sess_options", "_input_meminfos", "_output_meminfos", "_input_epdevices")
+_ENGINES = ("_sess", "_input_meminfos", "_output_meminfos", "_input_epdevices")
 _PORTS = ("_inputs_meta", "_outputs_meta", "_overridable_initializers")
 
 
-class InferenceSession(Stock):  # type: ignore[misc]
+class _StandsIn(ABCMeta):
+    """While a class has the place of onnxruntime's, the sessions from before the patch count as its own."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return type.__instancecheck__(
+            Stock if cls is onnxruntime.InferenceSession else cls, instance
+        )
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return type.__subclasscheck__(
+            Stock if cls is onnxruntime.InferenceSession else cls, subclass
+        )
+
+
+class _Lease:
+    """Copies of a session share it. When the last is gone, so are the engines and any trial."""
+
+    def __init__(self, switch: Switch) -> None:
+        weakref.finalize(self, switch.close).atexit = False
+
+
+class InferenceSession(Stock, metaclass=_StandsIn):  # type: ignore[misc]
     """It answers from onnxruntime at once, and from another engine once that has proved right and faster.
 
     Args:
@@ -44,6 +68,9 @@ class InferenceSession(Stock):  # type: ignore[misc]
         min_score: float | None = None,
         **kwargs: Any,
     ) -> None:
+        if InferenceSession not in type(self).__mro__:  # a subclass from before the patch
+            Stock.__init__(self, path_or_bytes, sess_options, providers, provider_options, **kwargs)
+            return
         wishes = wishes_of(backend, tolerance, score, min_score)
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         source = os.path.abspath(path_or_bytes) if is_path else path_or_bytes
@@ -58,9 +85,9 @@ class InferenceSession(Stock):  # type: ignore[misc]
             self._model_path, source, stamps = path, model, {}
         self._why_plain = self._why_not_switch(source)
         if not self._why_plain:
+            arguments["sess_options"] = self.get_session_options()  # a copy, which stays as it is
             self._switch = Switch(Plain(self._moved_out(), source, stamps, arguments), wishes)
-            self._close = weakref.finalize(self, self._switch.close)
-            self._close.atexit = False
+            self._lease: _Lease | None = _Lease(self._switch)
 
     def _is_on_processor(self) -> bool:
         return _ON_THE_PROCESSOR.issuperset(self.get_providers())
@@ -107,21 +134,19 @@ class InferenceSession(Stock):  # type: ignore[misc]
         self, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None
     ) -> Any:
         """The named outputs, or all. Any error is onnxruntime's own."""
-        if switch := self._switch:
+        if switch := getattr(self, "_switch", None):
             return switch.answer(output_names, input_feed, run_options)
-        return super().run(output_names, input_feed, run_options)
+        return Stock.run(self, output_names, input_feed, run_options)
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """As onnxruntime's. Unless they are the processor's, the session is onnxruntime's from then on."""
-        if self._switch:
-            names = [each[0] if isinstance(each, tuple) else each for each in providers or ()]
-            if names == self.get_providers() and not provider_options:
+        if switch := getattr(self, "_switch", None):
+            if providers == self.get_providers() and not provider_options:
                 return
-            self._switch.interrupt()
-            self.__dict__.update(vars(self._switch.plain.pin()))
-            self._close()
-            self._switch, self._why_plain = None, "its providers were changed"
-        super().set_providers(providers, provider_options)
+            switch.interrupt()
+            self.__dict__.update(vars(switch.plain.pin()))
+            self._switch, self._lease, self._why_plain = None, None, "its providers were changed"
+        Stock.set_providers(self, providers, provider_options)
 
     def settle(self) -> None:
         """Run the trial now, on the inputs seen so far, and wait for the choice."""

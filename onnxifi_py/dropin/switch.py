@@ -178,7 +178,8 @@ class Switch:
         with self._lock:
             self.interrupt()
             if self.state != "settled":
-                self.postpone("no request has been seen, so there is nothing to try others on")
+                unseen = "no request has been seen that has only arrays, and no run options"
+                self.postpone("the trial was interrupted" if self.traffic.looks else unseen)
                 self._due = BUSY
                 if self.traffic.looks:
                     self._new_referee().decide(live=False)

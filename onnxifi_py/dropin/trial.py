@@ -16,6 +16,7 @@ from onnxifi_py.backend.discovery import candidates, handles_of
 from onnxifi_py.dropin.freeze import files_of, freeze, written
 from onnxifi_py.dropin.plain import Stock, stamp
 from onnxifi_py.dropin.plan import Plan, load_plan
+from onnxifi_py.dropin.probe import probe_for
 from onnxifi_py.dropin.traffic import Feed, Workload
 from onnxifi_py.dropin.verdicts import NOISY, Verdict
 from onnxifi_py.dropin.wishes import Wishes
@@ -105,6 +106,8 @@ def run(
             (folder / name).unlink(missing_ok=True)
         problem = f"{chosen.plan} has {speed:.2f} times the speed, which is no clear gain"
         return _ended(outcome, problem if outcome == "lost" else NOISY, trials=trials)
+    literals = (n for node in model.nodes.values() if node.op == "Constant" for n in node.writes)
+    record["probe"] = written(probe_for(dict.fromkeys([*model.initializers, *literals])), folder)
     if isinstance(source, str):
         record["backup"] = written(_whole(model, source), folder)
     return verdict | {"outcome": outcome, "speed": speed}

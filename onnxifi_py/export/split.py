@@ -110,6 +110,8 @@ def _entry(piece: Piece, number: int, count: int) -> dict[str, Any]:
     return {
         "file": f"piece_{number:0{len(str(count - 1))}}.onnx",
         "backend": piece.backend,
+        "device": piece.region.device_name if piece.region else piece.backend,
+        "stage": piece.region.stage if piece.region else None,
         "offloaded": piece.region is not None,
         "options": dict(piece.region.options) if piece.region else {},
         "nodes": len(piece.members),

@@ -61,6 +61,10 @@ def tune(
     """
     if not isinstance(budget, int | float) or not budget > 0:
         raise OnnxifiError(f"The budget must be a number of seconds, not {budget!r}.")
+    if options.get("stages"):
+        raise OnnxifiError(
+            "tune chooses among backends, and makes no stages. Use transform for those."
+        )
     score = checked_score(score, min_score)
     if score and inputs is None:
         raise OnnxifiError("A score needs real inputs.")

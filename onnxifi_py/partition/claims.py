@@ -50,11 +50,14 @@ class Claims:
         self._value_answers: dict[str, Refusal | None] = {}
         self._verdicts: dict[Node, Refusal | None] = {}
         self._has_failed = False
-        self._unfoldable = too_large_to_fold(model)
         own = model.opsets[""]
         lowest, highest = backend.opset or (own, own)
         self._opset = None if lowest <= own <= highest else min(max(own, lowest), highest)
         self._converter = Converter(model, self._opset) if self._opset else None
+
+    @cached_property
+    def _unfoldable(self) -> set[str]:
+        return too_large_to_fold(self.model)
 
     @cached_property
     def matches(self) -> dict[Node, list[Node]]:

@@ -57,6 +57,9 @@ class Options(TypedDict, total=False):
     keep_regions: Annotated[
         int | None, Flag("count", "N", "Offload only the N regions with the most FLOPs.")
     ]
+    stages: Annotated[
+        int | None, Flag("count", "N", "Divide the work into a pipeline of N devices.")
+    ]
 
 
 FLAGS: dict[str, Flag] = {

@@ -15,14 +15,15 @@ from onnxifi_py.model.index import Graph, Model, Node
 from onnxifi_py.model.inference import refined
 from onnxifi_py.model.types import UNKNOWN, has_rank, is_static
 from onnxifi_py.model.view import View
-from onnxifi_py.partition.capacity import within_capacity
+from onnxifi_py.partition.capacity import NO_ROOM, Room, within_bounds
 from onnxifi_py.partition.claims import Claims
 from onnxifi_py.partition.ends import without_ends
+from onnxifi_py.partition.stages import Device, Staged, staged
 from onnxifi_py.partition.steering import Bounds, Steering
 from onnxifi_py.progress import announce
 from onnxifi_py.regions.engines import evaluate
 from onnxifi_py.regions.equal_forms import Kind
-from onnxifi_py.regions.grouping import Group, Grouper
+from onnxifi_py.regions.grouping import Group, Grouper, Tie
 from onnxifi_py.regions.pieces import can_cut_inside
 from onnxifi_py.regions.region import Region
 from onnxifi_py.rewrite.rule import Rewrite
@@ -59,6 +60,12 @@ class Job:
     rewrites: Sequence[Rewrite]
     strict: bool
     done: Sequence[Applied] = ()  # to the model, before any backend was asked
+    stages: Sequence[Device] = ()  # with these, `backends` has one of each kind
+
+    @property
+    def devices(self) -> Sequence[Handle]:
+        """All the backends that the user gave."""
+        return [device.backend for device in self.stages] or self.backends
 
     def only(self, backends: Collection[Handle | None]) -> Job:
         """With these of its backends, and then one for each other name that a pin has."""
@@ -75,6 +82,7 @@ class Placement:
     groups: list[Group] = field(default_factory=list)
     devices: dict[Node, int] = field(default_factory=dict)  # of each group, by its first node
     refusals: dict[Node, list[Refusal]] = field(default_factory=dict)  # one for each backend
+    rooms: dict[int, Room] = field(default_factory=dict)  # of the devices that have a capacity
 
     def drop(self, groups: Collection[Group], reason: str) -> None:
         """Leave these groups behind after all."""
@@ -129,8 +137,63 @@ class Planner:
         )
 
     def regions(self) -> list[Region]:
-        """Those of the draft."""
+        """Those of the draft, or with stages, their parts."""
+        if stages := self.job.stages:
+            return [
+                replace(self.claims[stages[stage].kind].region(group), stage=stage)
+                for stage, group in self._staged.groups
+            ]
         return [self.claims[self.draft.devices[g[0]]].region(g) for g in self.draft.groups]
+
+    @cached_property
+    def _staged(self) -> Staged:
+        return staged(self)
+
+    @property
+    def refusals(self) -> dict[Node, list[Refusal]]:
+        """Why each node is in none of the `regions`."""
+        lost = self._staged.refusals if self.job.stages else {}
+        inside = ((n, why) for top, why in lost.items() for n in top.walk() if not n.constant)
+        return self.draft.refusals | {node: [why] for node, why in inside}
+
+    def atoms(self, nodes: Group) -> list[Group]:
+        """The smallest parts of the main graph that no backend minds being parted, in running order."""
+        grouper, draft = self._groupers[self.model.graph], self.draft
+        homes = {node: group[0] for group in draft.groups for node in group}
+        ties = [
+            tie
+            for claims in self.claims
+            for tie in claims.ties(self.model.graph, grouper, homes, (), ())
+            if tie.nodes and len({homes.get(node, node) for node in tie.nodes}) == 1
+        ]
+        return grouper.atoms(nodes, ties)
+
+    def regroup(
+        self, claims: Claims, span: Group, accepted: Collection[Node]
+    ) -> tuple[list[Group], dict[Node, Refusal]]:
+        """One backend's groups among consecutive nodes of the main graph, and the nodes held back."""
+        grouper = Grouper(self.model, span, self.job.steering.cuts)
+        ties = claims.ties(self.model.graph, grouper, accepted, (), ())
+        groups, held = grouper.regions(accepted, ties)
+        return self._bounded(grouper, groups, ties, self.job.steering.bounds, held), held
+
+    def _bounded(
+        self,
+        grouper: Grouper,
+        groups: Sequence[Group],
+        ties: Sequence[Tie],
+        bounds: Bounds,
+        held: dict[Node, Refusal],
+    ) -> list[Group]:
+        """The groups, divided where they are too large. What fits in none is added to `held`."""
+        if not bounds.keys() & {"max_nodes", "max_weight_bytes"}:
+            return [*groups]
+        found = []
+        for group in groups:
+            parts, oversize = within_bounds(self.model, grouper.atoms(group, ties), bounds)
+            held |= dict.fromkeys(oversize, _TOO_LARGE)
+            found += parts
+        return found
 
     def confirm(self, regions: Sequence[Region]) -> bool:
         """Whether the backends accept their regions as wholes. If not, the next draft differs."""
@@ -143,7 +206,7 @@ class Planner:
                 announce(f"Asking {region.backend} about region {number}/{len(regions)}")
                 verdicts.append(self.claims[region.device or 0].accepts(region))
         if not all(verdicts):
-            del self.draft
+            self._forget_draft()
         return all(verdicts)
 
     def lessons(self, leaving_out: Container[str] = ()) -> int:
@@ -156,12 +219,16 @@ class Planner:
         """Take over the answers about regions of another form of the model, where they hold."""
         for ours, theirs in zip(self.claims, other.claims, strict=True):
             ours.learn_from(theirs, holds)
-        vars(self).pop("draft", None)
+        self._forget_draft()
+
+    def _forget_draft(self) -> None:
+        for name in ("draft", "_staged"):
+            vars(self).pop(name, None)
 
     def check_steering(self) -> None:
         """Raise if the draft breaks a pin, or has no cut where the user asked for one."""
         steering, names = self.job.steering, [backend.name for backend in self.job.backends]
-        for node, refusals in self.draft.refusals.items():
+        for node, refusals in self.refusals.items():
             if home := steering.pinned.get(node.name):
                 reason = refusals[min(names.index(home), len(refusals) - 1)]
                 raise OnnxifiError(
@@ -231,6 +298,8 @@ class Planner:
         left: dict[Node, list[Refusal]] = {node: [] for node in grouper.nodes}
         found: list[Group] = []
         for claims in self.claims:
+            if not left:
+                break
             refused = claims.refusals(left, ignored)
             own = {node for node, device in granted.items() if device == claims.device}
             if own:
@@ -238,21 +307,23 @@ class Planner:
             accepted = left.keys() - refused
             ties = claims.ties(graph, grouper, accepted, ignored, own)
             groups, held = grouper.regions(accepted, ties, found)
+            if (capacity := claims.backend.settings.capacity) is not None and not self.job.stages:
+                room = placement.rooms.setdefault(claims.device, Room(self.model, capacity))
+                atoms = (atom for group in groups for atom in grouper.atoms(group, ties))
+                if excess := {node: NO_ROOM for a in atoms if not room.takes(a) for node in a}:
+                    kept = {node for group in groups for node in group if node not in excess}
+                    groups, tied = grouper.regions(kept, ties, found)
+                    refused |= held | excess
+                    held = tied
             if len(groups) > 1 and not claims.backend.takes_idle_regions:
                 regroup = partial(grouper.regions, ties=ties, taken=found)
                 pinned = self.job.steering.pinned
                 groups, held = without_ends(
                     self.model, grouper.nodes, (groups, held), regroup, pinned
                 )
-            for group in groups:
-                parts: list[Group] = [group]
-                if bounds.keys() & {"max_nodes", "max_weight_bytes"}:
-                    parts, oversize = within_capacity(
-                        self.model, grouper.atoms(group, ties), bounds
-                    )
-                    held |= dict.fromkeys(oversize, _TOO_LARGE)
-                found += parts
-                placement.devices |= {part[0]: claims.device for part in parts}
+            parts = self._bounded(grouper, groups, ties, bounds, held)
+            found += parts
+            placement.devices |= {part[0]: claims.device for part in parts}
             left = {node: [*left[node], why] for node, why in (refused | held).items()}
         if len(self.claims) > 1:
             place = {group[0]: index for index, group in enumerate(grouper.in_running_order(found))}

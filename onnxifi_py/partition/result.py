@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from onnxifi_py.backend.discovery import device_names
+from onnxifi_py.backend.handle import Handle
 from onnxifi_py.backend.refusal import Code, Refusal
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.gc_pause import gc_paused
@@ -16,7 +18,7 @@ from onnxifi_py.model.index import Node, in_order
 from onnxifi_py.model.types import UNKNOWN, dims, is_static, nominal
 from onnxifi_py.model.units import is_copy
 from onnxifi_py.names import required
-from onnxifi_py.partition import explain
+from onnxifi_py.partition import explain, load
 from onnxifi_py.partition.pipeline import search
 from onnxifi_py.partition.planner import Applied, Job, Placement
 from onnxifi_py.partition.rewriting import Rewriter
@@ -39,6 +41,7 @@ class Placed:
     backend: str  # the engine that runs it
     region: int | None = None
     code: str | None = None  # of the first backend's refusal
+    device: str = ""  # its region's
 
 
 @dataclass(frozen=True)
@@ -127,14 +130,17 @@ class Partition(PartitionedModel):
 
     def _placed(self, node: Node) -> Placed:
         if (number := self._numbers.get(node)) is not None:
-            return Placed(node.name, node.op, None, self.regions[number].backend, number)
+            region = self.regions[number]
+            return Placed(
+                node.name, node.op, None, region.backend, number, None, region.device_name
+            )
         if node.constant:
             reason = "it reads only weights, so it is computed once"
             return Placed(node.name, node.op, reason, "", code=Code.CONSTANT.value)
         refusals = self.refusals[node.name]
         reason = str(refusals[0])
         if len(set(refusals)) > 1:
-            each = (f"{b.name}: {r}" for b, r in zip(self.backends, refusals, strict=True))
+            each = map("{}: {}".format, device_names(self.job.backends), refusals)
             reason = "; ".join(dict.fromkeys(each))
         home = self._engines.home_of(self.source, node)
         return Placed(node.name, node.op, reason, home, code=refusals[0].code.value)
@@ -171,6 +177,20 @@ class Partition(PartitionedModel):
             explain.offloaded_flops(self._placement, self.costs),
             explain.crossing_bytes(self.source, self._placement, self.costs.bytes),
         )
+
+    @cached_property
+    def stages(self) -> list[load.Stage]:
+        """Each stage's weights, work and traffic, if it was cut into stages."""
+        names = device_names(self.backends)
+        return load.stages_of(self.source, self.regions, names) if self.job.stages else []
+
+    def throughput(
+        self, link_speed: float = load.LINK_SPEED, device_speed: float = load.DEVICE_SPEED
+    ) -> float:
+        """The runs a second to expect of its stages, at so many bits and FLOPs a second."""
+        if not (link_speed > 0 and device_speed > 0):
+            raise OnnxifiError("The speeds of a link and of a device must be above zero.")
+        return load.throughput(self.stages, link_speed, device_speed)
 
     @cached_property
     def blockers(self) -> list[explain.Blocker]:
@@ -240,6 +260,8 @@ class Partition(PartitionedModel):
         regions = [
             {
                 "backend": region.backend,
+                "device": region.device_name,
+                "stage": region.stage,
                 "options": dict(region.options),
                 "simulated": region.simulated,
                 "flops": self.flops(region),
@@ -253,6 +275,7 @@ class Partition(PartitionedModel):
         return {
             "totals": asdict(self.totals),
             "regions": regions,
+            "stages": [asdict(stage) for stage in self.stages],
             "fallback": [{key: getattr(left, key) for key in fields} for left in self.fallback],
             "rewrites": [asdict(applied) for applied in self.rewrites],
             "blockers": [asdict(blocker) for blocker in self.blockers],
@@ -270,10 +293,18 @@ class Partition(PartitionedModel):
         if len(left) > len(ops):
             ops.append("...")
         return (
-            f"Partition for {', '.join(backend.name for backend in self.backends)}: "
+            f"Partition for {', '.join(dict.fromkeys(each.name for each in self.backends))}: "
             f"{count(len(self.regions), 'region')}, {offloaded} of {offloaded + left.total()} nodes offloaded"
             + (f"; left behind: {', '.join(ops)}" if ops else "")
         )
+
+
+def _on_its_device(devices: Sequence[Handle], names: Sequence[str], region: Region) -> Region:
+    """A device with a capacity gets no further forms, each of which may hold the weights again."""
+    backend = devices[place := (region.device or 0) if region.stage is None else region.stage]
+    unit = int(names[place].rpartition("#")[2]) if names[place] != backend.name else None
+    shapes = region.specializations if backend.settings.capacity is None else ()
+    return replace(region, device=place, options=backend.options, unit=unit, specializations=shapes)
 
 
 def partition(job: Job) -> Partition:
@@ -285,11 +316,11 @@ def partition(job: Job) -> Partition:
         rewrites.append(Applied("opset", f"opset {own} to {version}", nodes))
     return Partition(
         planner.model,
-        regions,
-        job.backends,
+        [*map(partial(_on_its_device, job.devices, device_names(job.devices)), regions)],
+        job.devices,
         strict=job.strict,
         job=job,
-        refusals={node.name: reasons for node, reasons in planner.draft.refusals.items()},
+        refusals={node.name: reasons for node, reasons in planner.refusals.items()},
         rewrites=rewrites,
         answers=rewriter,
     )

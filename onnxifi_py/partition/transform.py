@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -23,15 +24,19 @@ from onnxifi_py.partition.contrib import with_contrib_types
 from onnxifi_py.partition.options import Options, Words, listed
 from onnxifi_py.partition.planner import Applied, Job
 from onnxifi_py.partition.result import Partition, partition
+from onnxifi_py.partition.stages import Device, devices_of
 from onnxifi_py.partition.steering import Steering, steer
 from onnxifi_py.regions.engines import evaluate
+from onnxifi_py.regions.region import MOST_STAGES
 from onnxifi_py.rewrite.cleanup import changes_nothing, without_copies
+from onnxifi_py.rewrite.columns import by_columns
 from onnxifi_py.rewrite.dequantizers import with_own_dequantizers
 from onnxifi_py.rewrite.library import bundled
 from onnxifi_py.rewrite.shapes import with_shapes, with_static_shapes
 from onnxifi_py.rewrite.trt import lower_trt
 from onnxifi_py.rewrite.values import with_values
 from onnxifi_py.rewrite.zero_points import without_fp8_zero_points
+from onnxifi_py.wording import count
 
 
 @delays_fork
@@ -46,7 +51,16 @@ def transform(
         backend: A Backend or a spec, or a list of them in order of preference.
         options: `deny`, `strict`, `shapes`, `pin` and the others that `Options` lists.
     """
-    return partition(job_of(graph, handles_of(backend), options))
+    return partition(job_of(graph, handles_of(backend, copies=_stages(options)), options))
+
+
+def _stages(options: Options) -> int | None:
+    stages = options.get("stages")
+    if stages is not None and not (isinstance(stages, int) and 1 <= stages <= MOST_STAGES):
+        raise OnnxifiError(
+            f"stages must be a whole number from 1 to {MOST_STAGES}, not {stages!r}."
+        )
+    return stages
 
 
 def job_of(graph: Source, backends: Sequence[Handle], options: Options) -> Job:
@@ -55,16 +69,22 @@ def job_of(graph: Source, backends: Sequence[Handle], options: Options) -> Job:
         raise TypeError(f"There is no option {name!r}.{suggest(name, Options.__annotations__)}")
     if not backends:
         raise OnnxifiError("No backend was given. Name at least one, such as 'openvino'.")
+    stages, given, devices = _stages(options), backends, list[Device]()
+    if stages:
+        if stages != len(backends):
+            problem = f"There are {count(stages, 'stage')}, but {count(len(backends), 'backend')}"
+            raise OnnxifiError(f"{problem}. Give one for each stage, or a single one for all.")
+        backends, devices = devices_of(given)
     own = (rewrite for backend in backends for rewrite in backend.rewrites())
     offered = [*options.get("rewrites", ()), *own, *bundled()]
-    names = {"fuse", "opset", "simplify", *(rewrite.name for rewrite in offered)}
+    names = {"columns", "fuse", "opset", "simplify", *(rewrite.name for rewrite in offered)}
     allowed = _allowed(names, _split(options.get("no_rewrite")))
     model, denied = _prepare(graph, backends, _split(options.get("deny")))
     values = options.get("values") or {}
     model = with_shapes(
         with_values(model, values), options.get("shapes") or {}, always=bool(values)
     )
-    steering = steer(model, [each.name for each in backends], options)
+    steering = steer(model, given, options)
     steering = replace(
         steering, deny=denied, switched_off=names - allowed if allowed else {*names, "all"}
     )
@@ -74,13 +94,19 @@ def job_of(graph: Source, backends: Sequence[Handle], options: Options) -> Job:
         for node in (model.nodes.values() if simple is not model else ())
         if not node.constant and (node.name not in simple.nodes or simple.nodes[node.name].constant)
     )
+    done = Applied.grouped(("simplify", node) for node in gone)
+    if stages and "columns" in allowed:
+        room = max(each.settings.capacity or math.inf for each in given)
+        simple, divided = by_columns(simple, stages, room, steering.leaves_free)
+        done += Applied.grouped(("columns", node) for node in divided)
     return Job(
         simple,
         backends,
         steering,
         [rewrite for rewrite in offered if rewrite.name in allowed],
         options.get("strict", False),
-        Applied.grouped(("simplify", node) for node in gone),
+        done,
+        devices,
     )
 
 

@@ -156,8 +156,10 @@ class Grouper:
     def atoms(self, region: Group, ties: Sequence[Tie]) -> list[Group]:
         """A region's smallest parts that may be parted from each other, in running order."""
         inside = set(region)
+        if not (ties := [tie for tie in ties if inside.issuperset(tie.nodes)]):
+            return [[node] for node in in_order(region)]
         dag = nx.DiGraph(self.dag.subgraph(region))
-        for tie in (tie for tie in ties if inside.issuperset(tie.nodes)):
+        for tie in ties:
             nx.add_cycle(dag, tie.nodes)
         condensed = nx.condensation(dag)
         members = {part: in_order(condensed.nodes[part]["members"]) for part in condensed}

@@ -18,10 +18,11 @@ from onnxifi_py.model.protos import all_nodes, attributes, bodies, refill
 from onnxifi_py.model.read import FORMAT_VERSION
 from onnxifi_py.model.types import UNKNOWN, is_known
 from onnxifi_py.regions.grouping import Grouper
-from onnxifi_py.regions.region import Region
+from onnxifi_py.regions.region import MOST_STAGES, Region
 
 _BACKEND, _OPTIONS, _OPSET = "onnxifi.backend", "onnxifi.options", "onnxifi.opset"
 _SHAPES, _AVOIDED = "onnxifi.shapes", "onnxifi.avoided"
+_UNIT, _STAGE = "onnxifi.unit", "onnxifi.stage"
 _NODE_METADATA_IR_VERSION = 10
 # onnxruntime dies on these ops in a function unless the default is spelt out.
 _NEEDED_DEFAULTS = {
@@ -69,6 +70,9 @@ class _Wrapper:
                 call.metadata_props.add(key=_AVOIDED, value=" ".join(sorted(region.avoided)))
             if region.opset:
                 call.metadata_props.add(key=_OPSET, value=str(region.opset))
+            for key, place in ((_UNIT, region.unit), (_STAGE, region.stage)):
+                if place is not None:
+                    call.metadata_props.add(key=key, value=str(place))
             members = model.named(region.members)
             self._groups[members[0].graph].append(members)
             self._calls[members[0]] = call
@@ -142,6 +146,7 @@ def unwrap(model: Model, offloaded: Sequence[Offloaded]) -> list[Region]:
             }
             listed = json.loads(entry.metadata.get(_SHAPES, "null"))
             shapes = listed and [tuple(tuple(map(int, s)) for s in each) for each in listed]
+            unit, stage = (_place(entry.metadata.get(key)) for key in (_UNIT, _STAGE))
         except (KeyError, TypeError, OverflowError, ValueError, AttributeError, RecursionError):
             problem = f"Offload node {number} does not say which backend runs it"
             raise OnnxifiError(f"{problem}. Partition the model again.") from None
@@ -150,6 +155,12 @@ def unwrap(model: Model, offloaded: Sequence[Offloaded]) -> list[Region]:
             placed.update(members)
             copies = frozenset(node.name for node in nodes.difference(members))
             avoided = frozenset(entry.metadata.get(_AVOIDED, "").split())
-            region = Region(backend, options, None, opset, copies, shapes, avoided)
+            region = Region(backend, options, None, opset, copies, shapes, avoided, unit, stage)
             regions.append(region.with_members(model, members))
     return regions
+
+
+def _place(text: str | None) -> int | None:
+    if text is not None and not 0 <= int(text) < MOST_STAGES:
+        raise ValueError(text)
+    return None if text is None else int(text)

@@ -15,6 +15,7 @@ from onnxifi_py.model.units import is_copy
 from onnxifi_py.regions.engines import subgraph_of
 
 Signature = tuple[tuple[int, ...], ...]  # the shape of each input
+MOST_STAGES = 1024
 _NEAR = 6  # nodes
 
 
@@ -29,6 +30,8 @@ class Region:
     copies: frozenset[str] = frozenset()  # weight-only nodes that the backend takes
     specializations: Sequence[Signature] | None = None  # None: for the shapes that keep coming
     avoided: frozenset[str] = frozenset()  # the ops and rewrites that the user keeps out of it
+    unit: int | None = None  # which of several backends of that name
+    stage: int | None = None  # its place in a pipeline
     members: Sequence[str] = ()  # its nodes, all of one graph, in topological order
     nodes: list[str] = field(default_factory=list)  # those that users count, in bodies too
     inputs: list[str] = field(default_factory=list)
@@ -38,6 +41,11 @@ class Region:
     def simulated(self) -> bool:
         """Whether a profile describes its backend, so that it really runs on onnxruntime."""
         return self.backend.startswith(f"{PROFILE}:")  # which is how files say so
+
+    @property
+    def device_name(self) -> str:
+        """Its backend's name, with a number if there are several: "torch#1"."""
+        return self.backend if self.unit is None else f"{self.backend}#{self.unit}"
 
     def with_members(self, model: Model, members: Sequence[Node]) -> Region:
         """A region of these nodes, on the same backend."""
@@ -69,7 +77,7 @@ class Region:
         )
 
     def __repr__(self) -> str:
-        return f"<Region of {len(self.nodes)} nodes on {self.backend}>"
+        return f"<Region of {len(self.nodes)} nodes on {self.device_name}>"
 
 
 def _is_rounded(graph: Graph, name: str) -> bool:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from onnxifi_py.backend.discovery import FALLBACK
+from onnxifi_py.partition.load import DEVICE_SPEED, LINK_SPEED
 from onnxifi_py.partition.planner import Applied
 from onnxifi_py.partition.result import Partition, Placed, Why
 from onnxifi_py.regions.region import Region
@@ -17,15 +18,15 @@ _ROWS = 5  # of each table, so that the report fits one screen
 
 def where(region: Region) -> str:
     """A region's backend with its options."""
-    return " ".join((region.backend, *region.options.values())).replace("ExecutionProvider", "")
+    return " ".join((region.device_name, *region.options.values())).replace("ExecutionProvider", "")
 
 
 def summary(part: Partition, title: str) -> list[str]:
     """The lines that begin a report."""
-    totals = part.totals
+    totals, names = part.totals, Counter(backend.name for backend in part.backends)
     lines = [
         f"{printable(title)}: {count(len(part.regions), 'region')} for "
-        + printable(", ".join(backend.name for backend in part.backends)),
+        + printable(", ".join(n if c == 1 else f"{c} x {n}" for n, c in names.items())),
         f"  Offloaded: {totals.nodes_offloaded:,} of {count(totals.nodes, 'node')} "
         f"({percent(totals.nodes_offloaded, totals.nodes)}), "
         f"{percent(totals.flops_offloaded, totals.flops)} of an estimated "
@@ -88,12 +89,22 @@ def advice(part: Partition, *, fixes: bool) -> list[str]:
     return [*map(printable, lines)]
 
 
-def partition_report(part: Partition, title: str, *, explain: bool = False) -> str:
-    """What `partition MODEL` prints."""
+def partition_report(
+    part: Partition,
+    title: str,
+    *,
+    explain: bool = False,
+    speeds: tuple[float, float] = (LINK_SPEED, DEVICE_SPEED),
+) -> str:
+    """What `partition MODEL` prints. The `speeds` are those of a link and of a device."""
     hints = advice(part, fixes=explain)
-    if not explain and len(part.regions) > 1:
+    if not explain and len(part.regions) > max(len(part.stages), 1):
         hints.append("--explain shows what would join the regions")
-    tables = [_blockers(part)] if explain else [_regions(part), left_behind(part.fallback)]
+    tables = (
+        [_blockers(part)]
+        if explain
+        else [_stages(part, *speeds) or _regions(part), left_behind(part.fallback)]
+    )
     sections = (summary(part, title), *tables, [f"  {hint}" for hint in hints])
     return "\n\n".join("\n".join(section) for section in sections if section)
 
@@ -129,7 +140,7 @@ def why_report(answers: Sequence[Why]) -> str:
         where = (
             f"{place}{placed.reason}"
             if placed.region is None
-            else f"is in region {placed.region}, on {placed.backend}"
+            else f"is in region {placed.region}, on {placed.device}"
         )
         return printable(f"{placed.node} ({placed.op}) {where}")
 
@@ -141,6 +152,31 @@ def why_report(answers: Sequence[Why]) -> str:
             lines.append(f"  This path keeps regions {first.region} and {last.region} apart:")
             lines += [f"    {line(step)}" for step in answer.path]
     return "\n".join(lines + _more(len(answers[_ROWS:]), "more node"))
+
+
+def _stages(part: Partition, link_speed: float, device_speed: float) -> list[str]:
+    if not part.stages:
+        return []
+    rows = [
+        (
+            each.stage,
+            printable(where(part.regions[each.regions[0]]) if each.regions else each.device, 30),
+            len(each.regions),
+            scaled(each.weight_bytes, "B"),
+            percent(each.flops, part.totals.flops),
+            scaled(each.bytes_in, "B"),
+            scaled(each.bytes_out, "B"),
+        )
+        for each in part.stages
+    ]
+    slowest = max(part.stages, key=lambda each: each.seconds(link_speed, device_speed))
+    is_work = slowest.seconds(link_speed, device_speed) == slowest.flops / device_speed
+    return [
+        *table(("Stage", "Device", "Regions", "Weights", "FLOPs", "In", "Out"), rows, "><>>>>>"),
+        f"  Expect {part.throughput(link_speed, device_speed):,.4g} runs a second, with links of "
+        f"{scaled(link_speed, 'bit/s')} and devices of {scaled(device_speed, 'FLOPs/s')}. "
+        f"The {'work' if is_work else 'traffic'} of stage {slowest.stage} bounds that.",
+    ]
 
 
 def _regions(part: Partition) -> list[str]:

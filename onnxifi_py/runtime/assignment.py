@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from onnxifi_py.backend.discovery import from_file, handle_of
 from onnxifi_py.backend.handle import Handle
+from onnxifi_py.backend.remote import RemoteHandle
 from onnxifi_py.errors import OnnxifiError, complain
 from onnxifi_py.model.contexts import context_sources
 from onnxifi_py.model.index import Model
@@ -32,11 +33,11 @@ def assign(
     found: dict[object, Handle | None] = {}
     assigned = []
     for region in part.regions:
-        if (key := (region.backend, region.device, *region.options.items())) not in found:
+        if (key := (region.device_name, region.device, *region.options.items())) not in found:
             named = [backend for backend in given if backend.name == region.backend]
             if named:
-                found[key] = min(named, key=lambda backend: backend.options != region.options)
-            elif region.simulated:
+                found[key] = _the_one(named, region)
+            elif region.simulated and not _is_remote(part, region):
                 found[key] = simulator(engines)
             elif region.device is not None:
                 found[key] = handle_of(part.backends[region.device], distrust=distrust)
@@ -45,6 +46,23 @@ def assign(
         if backend := found[key]:
             assigned.append((region, backend))
     return assigned
+
+
+def _the_one(named: Sequence[Handle], region: Region) -> Handle:
+    """Of the backends of its name: the one with its options, or else the one in its place."""
+    alike = [backend for backend in named if backend.options == region.options] or named
+    placed = named[(region.unit or 0) % len(named)]
+    return placed if placed in alike else alike[0]
+
+
+def _is_remote(part: PartitionedModel, region: Region) -> bool:
+    return region.device is not None and isinstance(part.backends[region.device], RemoteHandle)
+
+
+def copies_wanted(part: PartitionedModel) -> int | None:
+    """How often a single spec is loaded: once for each stage, if those are all of one kind."""
+    stages = [region.stage for region in part.regions if region.stage is not None]
+    return max(stages) + 1 if stages and len({r.backend for r in part.regions}) == 1 else None
 
 
 def _precompiled(model: Model, sources: set[str], given: Sequence[Handle]) -> tuple[Region, Handle]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from onnxifi_py.backend.handle import Handle
+from onnxifi_py.backend.remote import RemoteHandle
 from onnxifi_py.errors import OnnxifiError, complain, gist
 from onnxifi_py.model.contexts import context_sources
 from onnxifi_py.model.index import Graph, Node
@@ -26,6 +27,7 @@ from onnxifi_py.runtime.notices import listing
 from onnxifi_py.runtime.offloaded import OffloadedPiece
 from onnxifi_py.runtime.policy import Policy
 from onnxifi_py.runtime.program import Program, Step
+from onnxifi_py.runtime.remote import RemotePiece, repeating
 from onnxifi_py.runtime.residence import Residence
 from onnxifi_py.runtime.respelling import compilable_forms, respelt
 from onnxifi_py.wording import count
@@ -58,10 +60,14 @@ class Builder:
     def build(self, regions: Sequence[tuple[Region, Handle]]) -> Schedule:
         """The schedule of the main graph."""
         model, graph = self._model, self._model.graph
-        self._residence = Residence(model, regions, self._device_outputs)
+        remote = (region for region, backend in regions if isinstance(backend, RemoteHandle))
+        sent = {name for region in remote for name in (*region.inputs, *region.outputs)}
+        self._residence = Residence(model, regions, {*self._device_outputs} - sent)
         alone = len(regions) == 1 and len(regions[0][0].members) == len(graph.live)
         wide = (
-            wide_values(model, self._residence.on_device) if regions and not alone else frozenset()
+            wide_values(model, self._residence.on_device | sent)
+            if regions and not alone
+            else frozenset()
         )
         self._context = replace(self._context, wide=wide)
         pieces: dict[Region, OffloadedPiece] = {}
@@ -90,7 +96,12 @@ class Builder:
         program = self._program(graph, [], alone=not pieces)
         self._earlier = {}
         feeds = Feeds(model, self._residence.adopters)
-        return Schedule(feeds, self._residence.returning(program), program)
+        run = self._residence.returning(program)
+        if actors := [piece for piece in pieces.values() if isinstance(piece, RemotePiece)]:
+            run = repeating(run, actors)
+        if self._policy.bound:
+            run = self._policy.bound.bounded(run)
+        return Schedule(feeds, run, program)
 
     def without(self, moves: Mapping[Region, Mapping[str, str]]) -> Schedule:
         """The schedule once these nodes of these regions have moved to the fallback."""
@@ -128,6 +139,9 @@ class Builder:
         }
         if earlier and all(getattr(earlier.subgraph, k) == v for k, v in settings.items()):
             return earlier
+        if isinstance(backend, RemoteHandle):  # whose actor contains its failures
+            subgraph = region.subgraph(model, **settings)
+            return RemotePiece(self._context, self._policy, region, backend, subgraph)
         try:
             subgraph = region.subgraph(model, **settings)
             piece = OffloadedPiece(self._context, self._policy, region, backend, subgraph)
@@ -224,5 +238,5 @@ class Builder:
 def _label(piece: Piece) -> str:
     if not piece.members:
         return "constants"
-    place = piece.region.backend if piece.region else "fallback"
+    place = piece.region.device_name if piece.region else "fallback"
     return f"{place}: {count(len(piece.members), 'node')} from {piece.members[0].name}"

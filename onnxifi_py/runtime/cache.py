@@ -25,6 +25,11 @@ class Cache:
     def __init__(self, choice: CacheChoice, *, stores_all: bool = False) -> None:
         self._folder, self._stores_all = cache_folder(choice), stores_all
 
+    @property
+    def is_on(self) -> bool:
+        """Whether anything is kept."""
+        return self._folder is not None
+
     def compile(self, backend: Handle, subgraph: Subgraph) -> Executable:
         """Restore the subgraph's entry, or else compile it, and store that if it took long."""
         is_small = sum(weight.nbytes for weight in subgraph.weights.values()) <= store.MAX_BYTES / 4

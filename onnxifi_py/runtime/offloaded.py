@@ -86,9 +86,7 @@ class OffloadedPiece:
     @property
     def _where(self) -> str:
         region = self.region
-        return (
-            f"Backend {region.backend!r} failed in the region that starts at {region.members[0]!r}"
-        )
+        return f"Backend {region.device_name!r} failed in the region that starts at {region.members[0]!r}"
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         run = self._run
@@ -152,7 +150,9 @@ class OffloadedPiece:
                     if has_died
                     else f"computes {listing(model, culprits)} wrongly"
                 )
-                problem = f"Backend {self.region.backend!r} {what}: {next(iter(culprits.values()))}"
+                problem = (
+                    f"Backend {self.region.device_name!r} {what}: {next(iter(culprits.values()))}"
+                )
             else:
                 problem = f"{self._where}, and no smaller part is to blame: {error}"
                 culprits = dict.fromkeys(self.region.members, str(error))
@@ -244,6 +244,7 @@ class OffloadedPiece:
         """Its entry in `Session.stats`."""
         return {
             "backend": self.region.backend,
+            "device": self.region.device_name,
             "first_node": self.region.members[0],
             "nodes": len(self.region.nodes),
             "offloaded": self.offloaded,
@@ -255,6 +256,10 @@ class OffloadedPiece:
             "checked_runs": self._checker.compared,
             "error": self._checker.largest.error if self._checker.compared else None,
         }
+
+    def all_stats(self) -> list[dict[str, Any]]:
+        """Its entries, which are more if it has been divided elsewhere."""
+        return [self.stats()]
 
     def _trust(self) -> str:
         checker, run = self._checker, self._run

@@ -13,6 +13,7 @@ from onnxifi_py.runtime.checks.probation import Check, are_uniform
 from onnxifi_py.runtime.checks.tolerance import usual_tolerance
 from onnxifi_py.runtime.checks.trial import Judge
 from onnxifi_py.runtime.compiling import Context
+from onnxifi_py.runtime.flights import Flights
 from onnxifi_py.runtime.notices import Notices
 from onnxifi_py.runtime.specializations import Budget, repeats_warm_up
 
@@ -26,6 +27,7 @@ class Policy:
     tuned_for: float | None
     least_usual: float  # the tolerance that suits the model's own types
     notices: Notices
+    bound: Flights | None = None  # on the runs under way, if every run must keep it
     background: Background = field(default_factory=Background)
     budget: Budget = field(default_factory=Budget)
     # The model's inputs, for each thread that is running it.

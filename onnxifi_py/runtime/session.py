@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from threading import get_ident
 from typing import Any, NoReturn, Self, get_args
@@ -26,17 +26,19 @@ from onnxifi_py.names import required
 from onnxifi_py.regions.engines import Engines
 from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.regions.region import Region
-from onnxifi_py.runtime.assignment import assign
+from onnxifi_py.runtime.assignment import assign, copies_wanted
 from onnxifi_py.runtime.builder import Builder, Schedule
 from onnxifi_py.runtime.cache import Cache
 from onnxifi_py.runtime.checks.probation import Check
 from onnxifi_py.runtime.checks.tolerance import checked_tolerance
 from onnxifi_py.runtime.compiling import Context
 from onnxifi_py.runtime.feeds import Feed
+from onnxifi_py.runtime.flights import Flights
 from onnxifi_py.runtime.notices import Notices
 from onnxifi_py.runtime.offloaded import OffloadedPiece
 from onnxifi_py.runtime.policy import Policy
 from onnxifi_py.runtime.program import Program
+from onnxifi_py.runtime.remote import RemotePiece
 
 Libraries = Iterable[str | os.PathLike[str]]
 
@@ -78,6 +80,8 @@ class Session:
             has earned trust, "always" or "never".
         tolerance: The largest error that they may show. Default: the tuned file's, or else what
             suits the backend's precision.
+        max_in_flight: The most runs under way at once. Default: twice the stages, and without
+            stages no bound on `run`.
     """
 
     @delays_fork
@@ -96,6 +100,7 @@ class Session:
         device_outputs: str | Iterable[str] = (),
         check: Check = "first",
         tolerance: float | None = None,
+        max_in_flight: int | None = None,
     ) -> None:
         if check not in get_args(Check):
             raise OnnxifiError(f"check is 'first', 'always' or 'never', not {check!r}.")
@@ -109,14 +114,18 @@ class Session:
             ours = {FALLBACK, *(region.backend for region in regions)}
             providers = [each for each in providers if not (isinstance(each, str) and each in ours)]
         engines = Engines(sess_options=sess_options, providers=providers, custom_ops=custom_ops)
-        assigned = assign(part, handles_of(backends), engines, strict)
+        assigned = assign(part, handles_of(backends, copies=copies_wanted(part)), engines, strict)
         patterns = [device_outputs] if isinstance(device_outputs, str) else device_outputs
         wanted = {
             name for each in patterns for name in required(each, source.graph.outputs, "output")
         }
         context = Context(source, engines, cache if isinstance(cache, Cache) else Cache(cache))
         least_usual = checked_tolerance(None, source if regions and check != "never" else None)
-        self._policy = Policy(check, tolerance, part.tolerance, least_usual, Notices(strict))
+        stages = {region.stage for region in regions} - {None}
+        usual = 2 * max(len(stages), len({backend for _, backend in assigned}), 1)
+        self._flights = Flights(usual if max_in_flight is None else max_in_flight)
+        bound = self._flights if stages or max_in_flight else None
+        self._policy = Policy(check, tolerance, part.tolerance, least_usual, Notices(strict), bound)
         self._notices = self._policy.notices.pending
         self._owned: list[Handle | Engines] = [*{backend: None for _, backend in assigned}, engines]
         self._running = self._policy.running
@@ -149,7 +158,9 @@ class Session:
             {"node": name, "op": self.source.nodes[name].op, "reason": reason}
             for name, reason in self._builder.moved.items()
         ]
-        return {"regions": [piece.stats() for piece in self.pieces], "moved": moved}
+        regions = [entry for piece in self.pieces for entry in piece.all_stats()]
+        moved += [each for p in self.pieces if isinstance(p, RemotePiece) for each in p.moved]
+        return {"regions": regions, "moved": moved}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the cut as it stands now, without the nodes that have moved, as a partitioned file."""
@@ -158,7 +169,8 @@ class Session:
         PartitionedModel(self.source, self.regions, tolerance=self._policy.tuned_for).save(path)
 
     def settle(self) -> None:
-        """Wait for the compiles and checks that are going on beside the runs."""
+        """Wait for what `run_async` has begun, and for the compiles and checks beside the runs."""
+        self._flights.wait()
         self._policy.background.wait()
         self._attend_to_notices()
 
@@ -185,6 +197,30 @@ class Session:
             self._running.pop(thread, None)
         return [outputs[self._positions[n]] for n in output_names] if output_names else outputs
 
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any = None,
+        run_options: object = None,
+    ) -> None:
+        """Begin a run, as soon as fewer than `max_in_flight` are under way.
+
+        Another thread then calls `callback(outputs, user_data, error)`, where the error is "" or its
+        message. Leave the input arrays unchanged until then.
+        """
+        feed = dict(input_feed) if isinstance(input_feed, Mapping) else input_feed
+
+        def job() -> None:
+            try:
+                outputs, error = self.run(output_names, feed, run_options), ""
+            except Exception as failure:
+                outputs, error = [], str(failure) or type(failure).__name__
+            callback(outputs, user_data, error)
+
+        self._flights.start(job)
+
     def _attend_to_notices(self) -> None:
         """Move the nodes at fault, and then say so. Until they have, other runs end here too."""
         with self._repairing:
@@ -208,6 +244,7 @@ class Session:
 
     def close(self) -> None:
         """Wait for the runs under way, and release all that is compiled and all the weights."""
+        self._flights.wait()
         with self._repairing:
             self._schedule = Schedule(_refuse_run, list, Program([], [], []))
         while self._running:

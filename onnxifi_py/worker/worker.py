@@ -23,7 +23,7 @@ from onnxifi_py.worker.process import Process, nameless_file
 
 # Set by a thread whose calls nobody waits for. They take the second channel, and hold up no other.
 is_beside: ContextVar[bool] = ContextVar("is_beside", default=False)
-_ERRORS = (DeclinedError, OnnxifiError)  # which keep their kind on the way back
+_ERRORS = (WorkerError, DeclinedError, OnnxifiError)  # which keep their kind on the way back
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 
 
@@ -131,7 +131,7 @@ class Worker:
                 if self.gives_up and self.death:
                     raise WorkerError(self.death)
                 self._stop()
-                process = Process(self._python, self._folder, self.store.descriptor)
+                process = self._new_process()
                 self._stop = weakref.finalize(self, process.stop)
                 request = "start", (self._paths, self._recipe), 0
                 try:
@@ -143,6 +143,9 @@ class Worker:
                 if self.gives_up and self.death:  # it was killed meanwhile
                     process.stop(at_once=True)
             return self._process
+
+    def _new_process(self) -> Process:
+        return Process(self._python, self._folder, self.store.descriptor)
 
     def _send(
         self, process: Process, lane: bool, function: Any, arguments: Sequence[Any], keep: int = 0
@@ -186,9 +189,12 @@ class Worker:
         kinds, result = pickle.loads(reply)
         if kinds is None:
             return channel.unpack(result, {}, True)
-        if WorkerError.__name__ in kinds:  # from a worker's own worker
-            raise WorkerError(result)
-        raise next((kind for kind in _ERRORS if kind.__name__ in kinds), RuntimeError)(result)
+        raise raised(kinds, result)
+
+
+def raised(kinds: Sequence[str], message: str) -> Exception:
+    """An error from a worker, by the names of its classes. That may have a worker of its own."""
+    return next((kind for kind in _ERRORS if kind.__name__ in kinds), RuntimeError)(message)
 
 
 class Remote(wire.Kept):

@@ -43,6 +43,19 @@ def test_grouped_queries_need_no_copies_of_their_keys(seed):
     assert ("Expand" in ops_of(session), counts(session)) == (False, [(1, 0)])
 
 
+def test_queries_whose_heads_are_broadcast_are_left_alone():
+    model = parse(ATTENTION.replace("float[B, 4, S, 8] q", "float[B, 1, S, 8] q"))
+    feed = {"q": normal(1, 1, 4, 8), "k": normal(1, 2, 3, 8, seed=1)}
+    assert_same(on(model, "streamline=true").run(None, feed), stock(model).run(None, feed))
+
+
+def test_the_elements_of_a_sequence_are_not_taken_for_equal():
+    model = parse("""g (float[N] x, int64[2] cut) => (int64 y) <int64 zero = {0}, int64 one = {1}> {
+        parts = SplitToSequence(x, cut) a = SequenceAt(parts, zero) b = SequenceAt(parts, one)
+        s = Shape(a) t = Shape(b) m = Gather(s, zero) n = Gather(t, zero) y = Sub(m, n) }""")
+    assert on(model, "streamline=true").run(None, {"x": normal(6), "cut": np.array([1, 5])}) == [-4]
+
+
 def test_two_sizes_of_one_name_are_not_taken_for_equal():
     model = parse("""g (float[N] a, float[N] b) => (int64 y) <int64 zero = {0}> {
         s = Shape(a) t = Shape(b) m = Gather(s, zero) n = Gather(t, zero) y = Sub(m, n) }""")
@@ -67,6 +80,8 @@ def test_large_matrices_are_rounded_to_8_bits(product, shape):
     )
     assert 1e-4 < relative_error(session.run(None, feed)[0], stock(model).run(None, feed)[0]) < 2e-2
     assert "MatMulNBits" in ops_of(session)
+    feed["x"][0, 0] = np.nan
+    assert np.isnan(session.run(None, feed)[0][0]).all()
 
 
 def test_a_decoder_may_have_narrow_weights_for_its_steps_alone():
@@ -108,3 +123,5 @@ def test_fused_attention_takes_any_mask():
     ] = 0
     assert relative_error(session.run(None, feed)[0], stock(path).run(None, feed)[0]) < 1e-5
     assert ("Attention" in ops_of(session), counts(session)) == (True, [(1, 0)])
+    feed["attention_mask"][0, 9] = 2
+    assert relative_error(session.run(None, feed)[0], stock(path).run(None, feed)[0]) < 1e-4

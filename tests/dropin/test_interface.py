@@ -1,5 +1,6 @@
 """Before any trial, and for all that no plan does, it is onnxruntime's session."""
 
+import copy
 import gc
 import os
 import sys
@@ -17,6 +18,7 @@ import onnxifi_py
 from helpers import X, assert_same, chain, normal, parse, python, stock, with_weights
 from onnxifi_py import InferenceSession, OnnxifiError, OnnxifiWarning, patch
 from onnxifi_py.dropin import exact
+from onnxifi_py.dropin.probe import probe_for, replaces_weights
 from onnxifi_py.dropin.traffic import Traffic
 from parity import assert_whole_interface, error_of
 
@@ -158,3 +160,37 @@ def test_where_int8_products_would_saturate_they_are_exact_and_it_says_so_once(
         session.run(None, {"a": a} if is_constant else {"a": a, "b": b}), [a.astype("i") @ b]
     )
     assert_same(InferenceSession(DATA).run(None, {"x": (x := normal(3))}), [abs(x)])
+
+
+def test_classes_and_sessions_from_before_the_patch_keep_working():
+    class Logged(onnxruntime.InferenceSession):
+        def __init__(self):
+            onnxruntime.InferenceSession.__init__(self, DATA)
+
+        def run(self, feed):
+            return onnxruntime.InferenceSession.run(self, None, feed)
+
+    earlier = Stock(DATA)
+    for wishes in ({}, {"tolerance": 0.1}):
+        with patch(**wishes):
+            assert_same(Logged().run({"x": X}), [abs(X)])
+            assert all(
+                isinstance(s, onnxruntime.InferenceSession)
+                for s in (earlier, InferenceSession(DATA))
+            )
+    assert not isinstance(earlier, InferenceSession)
+
+
+def test_a_copy_outlives_its_original():
+    assert_same(copy.copy(InferenceSession(DATA)).run(None, {"x": X}), [abs(X)])
+
+
+@pytest.mark.parametrize(
+    "other", [np.float32([7]), np.ones((3, 2), np.float32), np.int64([1])], ids=str
+)
+def test_the_probe_finds_a_replaced_weight(other):
+    options, probe = onnxruntime.SessionOptions(), probe_for(["a", "w", "z"])
+    assert not replaces_weights(options, probe)
+    options.add_initializer("w", value := onnxruntime.OrtValue.ortvalue_from_numpy(other))
+    assert replaces_weights(Stock(DATA, options).get_session_options(), probe)
+    del value

@@ -110,11 +110,22 @@ def test_a_users_instance_wins_within_a_tolerance_and_a_binding_keeps_working(mo
 def test_options_that_replace_a_weight_keep_the_session_on_onnxruntime():
     model = onnx.ModelProto.FromString(MODEL.SerializeToString())
     model.graph.node[-1].output[0] = "last"
-    model.graph.node.append(onnx.helper.make_node("Mul", ["last", "w"], ["y"]))
-    options, one = onnxruntime.SessionOptions(), np.float32([1])
-    options.add_initializer("w", value := onnxruntime.OrtValue.ortvalue_from_numpy(one))
-    session = settled(with_weights(model, w=one * 5).SerializeToString(), sess_options=options)
-    assert "differs from this session" in session.stats()["reason"]
+    model.graph.node.append(onnx.helper.make_node("Min", ["last", "cap"], ["y"]))
+    data, options = (
+        with_weights(model, cap=np.float32([50])).SerializeToString(),
+        onnxruntime.SessionOptions(),
+    )
+    earlier, large = settled(data, sess_options=options), {"x": np.float32([99])}
+    assert earlier.stats()["regions"]
+    options.add_initializer(
+        "cap", value := onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([20]))
+    )
+    session = settled(data, sess_options=options)  # whose samples never reach the cap
+    assert "replace weights" in session.stats()["reason"]
+    assert [session.run(None, large), earlier.run(None, large, onnxruntime.RunOptions())] == [
+        [20],
+        [50],
+    ]
     del value
 
 
@@ -225,9 +236,9 @@ def test_a_stored_plan_loads_without_onnx():
     Path("record").write_text(repr(freeze(part, Session(part, check="never"), Path("cache"))))
     done = python(
         """if True:
-        import sys, pathlib, numpy, onnxifi_py.dropin.referee as r
+        import sys, pathlib, numpy, onnxifi_py.dropin.referee as r, onnxruntime
         record = eval(open("record").read()) | {"label": ""}
-        plan = r.load_plan(record, pathlib.Path("cache"), r._default_options(), ())
+        plan = r.load_plan(record, pathlib.Path("cache"), onnxruntime.SessionOptions(), ())
         print(plan.run(None, {"x": -numpy.ones(1, "f")})[0], *{"onnx", "networkx"} & {*sys.modules})"""
     )
     assert done.out == "[1.]\n", done

@@ -10,7 +10,7 @@ from helpers import assert_same, chain, normal, parse, python, with_weights
 from numpy_backend import Scripted
 from onnxifi_backends.openvino import OpenVino
 from onnxifi_py import Session, transform
-from onnxifi_py.runtime import cache
+from onnxifi_py.runtime import cache, store
 
 
 def lengths_compiled(backend, lengths):
@@ -122,7 +122,7 @@ class TestCache:
     def test_the_entries_used_longest_ago_go_and_other_files_stay(self, monkeypatch):
         compiles()
         (entry,) = Path("cache").iterdir()
-        monkeypatch.setattr(cache, "MAX_BYTES", int(entry.stat().st_size * 4.5))
+        monkeypatch.setattr(store, "MAX_BYTES", int(entry.stat().st_size * 4.5))
         Path("cache/notes.txt").write_bytes(bytes(10**6))
         assert [compiles(seed) for seed in (1, 2, 3, 0, 4, 0, 1)] == [1, 1, 1, 0, 1, 0, 1]
         assert len(os.listdir("cache")) == 5

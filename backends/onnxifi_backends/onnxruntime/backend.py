@@ -242,7 +242,7 @@ class OnnxRuntime(Backend):
             # Or a product with dequantised weights would round its other operand to 8 bits.
             entries["session.qdq_matmulnbits_accuracy_level"] = "1"
         disabled = self._disabled_optimizers(subgraph, draft.model)
-        recipe = Recipe(draft.model.SerializeToString(), files, entries, disabled)
+        recipe = Recipe(draft.model.SerializeToString(), files, entries, disabled, draft.guards)
         providers: object
         if self._provider:
             providers = self._provider.choose(options)

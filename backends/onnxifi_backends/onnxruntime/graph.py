@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
@@ -17,6 +17,7 @@ class Draft:
 
     model: onnx.ModelProto
     weights: dict[str, np.ndarray]
+    guards: dict[str, str] = field(default_factory=dict)  # what the rewrites assume of an input
 
     def add(self, name: str, array: np.ndarray) -> str:
         """Add a large initializer."""

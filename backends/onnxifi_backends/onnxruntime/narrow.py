@@ -43,6 +43,13 @@ def narrow_weights(draft: Draft) -> None:
                 rounded[key] = [draft.add(f"{name}\1{part}{is_turned:d}", a) for part, a in parts]
             nodes += _product(node, rounded[key], *by_columns.shape)
         refill(graph, nodes)
+    tensors = {value.name: value.type.tensor_type for value in draft.model.graph.input}
+    caches = {name for name, tensor in tensors.items() if len(tensor.shape.dim) == 4}
+    floats = {
+        name for name, tensor in tensors.items() if tensor.elem_type == onnx.TensorProto.FLOAT
+    }
+    # Rounding would turn a NaN into a number. A decoder's cache holds only its own earlier results.
+    draft.guards |= dict.fromkeys(sorted(floats - caches if len(caches) > 3 else floats), "finite")
     draft.import_contrib_ops()
     draft.remove_dead_code()
 

@@ -14,6 +14,10 @@ from onnxifi_backends.onnxruntime.stock import CPU, config_entry, new_options, n
 from onnxifi_py import DeclinedError
 
 _ALIGNMENT = 64
+_HOLDS: dict[str, Callable[[np.ndarray], Any]] = {
+    "finite": lambda array: np.isfinite(array).all(),
+    "0 or 1": lambda array: not (array >> 1).any(),
+}
 
 
 class Recipe(NamedTuple):
@@ -23,6 +27,7 @@ class Recipe(NamedTuple):
     files: Mapping[str, np.ndarray]  # the model's external data, which must outlive the session
     entries: Mapping[str, str]  # of its configuration, unless the user has set them
     disabled: Sequence[str]  # optimisers
+    guards: Mapping[str, str]  # what the model assumes of some inputs
 
     def session(self, options: Any, providers: Any = CPU) -> Any:
         """It adds to the options."""
@@ -41,6 +46,7 @@ class Runner:
 
     def __init__(self, session: Any, recipe: Recipe) -> None:
         self.session, self.recipe = session, recipe
+        self._guards = [*recipe.guards.items()]
         self._run = session._sess.run  # `run` less its checks of the feed, which Session has made
         self._inputs = [port.name for port in session.get_inputs()]
         self._outputs = [port.name for port in session.get_outputs()]
@@ -49,6 +55,9 @@ class Runner:
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         feed = dict(zip(self._inputs, inputs))  # noqa: B905  (strict would cost 0.2 µs)
+        for name, rule in self._guards:
+            if not _HOLDS[rule](feed[name]):
+                raise DeclinedError(f"a value of {name!r} is not {rule}")
         if self._plain:
             outputs: list[Any] = self._run(self._outputs, feed, None)
             return outputs
@@ -74,14 +83,14 @@ def dump(compiled: Runner | Phases) -> bytes:
     chunks: list[Any] = []
     index, end = [], 0
     for runner in compiled.runners if isinstance(compiled, Phases) else [compiled]:
-        model, files, entries, disabled = runner.recipe
+        model, files, *settings = runner.recipe
         if not model:
             raise DeclinedError("its model was not kept")
         places = {}
         for name, data in {"": model, **files}.items():
             chunks += data, bytes(-len(data) % _ALIGNMENT)
             places[name], end = (end, end + len(data)), end + len(data) + len(chunks[-1])
-        index.append((places, entries, disabled))
+        index.append((places, *settings))
     text = json.dumps(index).encode()
     return b"".join([*chunks, text, len(text).to_bytes(4)])
 
@@ -89,9 +98,9 @@ def dump(compiled: Runner | Phases) -> bytes:
 def load(data: memoryview, threads: int) -> Callable[..., Sequence[Any]]:
     """The function that `dump` was given. It goes on using the data."""
     runners, whole = [], np.frombuffer(data, np.uint8)
-    for places, entries, disabled in json.loads(bytes(data[-4 - int.from_bytes(data[-4:]) : -4])):
+    for places, *settings in json.loads(bytes(data[-4 - int.from_bytes(data[-4:]) : -4])):
         files = {name: whole[start:end] for name, (start, end) in places.items()}
-        recipe = Recipe(files.pop("").tobytes(), files, entries, disabled)
+        recipe = Recipe(files.pop("").tobytes(), files, *settings)
         runners.append(Runner(recipe.session(new_options(threads)), recipe._replace(model=b"")))
     return Phases(*runners) if len(runners) > 1 else runners[0]
 

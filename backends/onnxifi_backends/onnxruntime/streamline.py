@@ -15,6 +15,8 @@ from onnxifi_backends.onnxruntime.graph import Draft, graphs, refill
 
 Shapes = Mapping[str, list[int | str]]  # "" for a size of which nothing is known
 _INTEGERS = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+# All the elements of a sequence get one shape, and a window's sizes may differ from the kernel's.
+_MISLEAD_INFERENCE = ("Sequence", "Optional", "Pool", "Resize", "Upsample", "ConvTranspose", "STFT")
 _SWAP = [0, 1, 3, 2]
 _MOST_ROUNDS = 3
 
@@ -22,6 +24,9 @@ _MOST_ROUNDS = 3
 def streamline(draft: Draft, *, fuses: bool) -> None:
     """Fuse an encoder's attention, if allowed. Or else shorten what surrounds the products."""
     if fuses and _fuse_encoder(draft):
+        return
+    nodes = (node for graph in graphs(draft.model.graph) for node in graph.node)
+    if any(word in node.op_type for node in nodes for word in _MISLEAD_INFERENCE):
         return
     for _ in range(_MOST_ROUNDS):  # a size that has become a constant lets more be inferred
         shapes, small = _shapes(draft.model), _small_constants(draft.model)
@@ -56,6 +61,10 @@ def _fuse_encoder(draft: Draft) -> bool:
         (fused := BertOnnxModel(whole.model)).optimize(options)
         if fused.get_nodes_by_op_type("Attention") and fused.model.graph.input == graph.input:
             fused.topological_sort()
+            draft.guards |= dict.fromkeys(fused.attention_mask.mask_indice, "0 or 1")
+            if not draft.guards.keys() <= {value.name for value in graph.input}:
+                draft.guards.clear()
+                return False
             draft.take(fused.model)
             return True
     return False
@@ -134,7 +143,8 @@ def _group_queries(graph: onnx.GraphProto, shapes: Shapes, small: Mapping[str, n
     nodes = []
     for node in graph.node:
         found = node.op_type == "MatMul" and _repeated(node.input[1], producer, shapes, small)
-        if not found:
+        left = shapes.get(node.input[0], [""] * 4) if found else []
+        if not found or len(left) != 4 or (isinstance(left[1], int) and left[1] != found[3]):
             nodes.append(node)
             continue
         (operand, steps, groups, heads), (result,) = found, node.output
@@ -143,10 +153,12 @@ def _group_queries(graph: onnx.GraphProto, shapes: Shapes, small: Mapping[str, n
             nodes.append(new := onnx.NodeProto(op_type=step.op_type, attribute=step.attribute))
             new.input.extend([operand, *step.input[1:]])
             new.output.append(operand := next(names))
-        fewer, stacked, product, more = itertools.islice(names, 4)
+        same, checked, fewer, stacked, product, more = itertools.islice(names, 6)
         nodes += [
+            _constant(same, [0, heads, 0, 0]),  # which fails if the heads were to be broadcast
+            helper.make_node("Reshape", [node.input[0], same], [checked]),
             _constant(fewer, [0, groups, -1, 0]),
-            helper.make_node("Reshape", [node.input[0], fewer], [stacked]),
+            helper.make_node("Reshape", [checked, fewer], [stacked]),
             helper.make_node("MatMul", [stacked, operand], [product], node.name),
             _constant(more, [0, heads, -1, 0]),
             helper.make_node("Reshape", [product, more], [result]),
