@@ -36,9 +36,7 @@ class patch:
         if wishes.pickled:
             given = {"tolerance": tolerance, "score": score, "min_score": min_score}
             init = partialmethod(InferenceSession.__init__, backend=wishes.backends, **given)
-            self._new = type(InferenceSession)(
-                "InferenceSession", (InferenceSession,), {"__init__": init}
-            )
+            self._new = type("InferenceSession", (InferenceSession,), {"__init__": init})
         self._modules = set(sys.modules)
         self._places = [*_places(self._modules, self._old)]
         for names, name in self._places:

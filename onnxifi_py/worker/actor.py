@@ -17,7 +17,8 @@ from onnxifi_py.errors import OnnxifiError, WorkerError, gist
 from onnxifi_py.worker import cluster, wire
 from onnxifi_py.worker.worker import Remote, Worker, raised
 
-_SCHEDULING = 20  # seconds that an actor may wait for resources that others hold
+_SCHEDULING = 10  # seconds that an actor may wait for resources that others hold
+_STARTING = 120  # and for any other cause
 
 
 class Bulk(Protocol):
@@ -43,11 +44,15 @@ class Life:
             raise OnnxifiError(problem)
         self.has_ended, self.is_busy, self._owner = False, [False, False], os.getpid()
         self.actor = _actor_class().options(scheduling_strategy="SPREAD", **options).remote()
-        ready, deadline = self.actor.ping.remote(), time.monotonic() + _SCHEDULING
+        ready, started = self.actor.ping.remote(), time.monotonic()
         while not ray.wait([ready], timeout=1)[0]:
-            if problem := cluster.why_no_node(ray, options, free=time.monotonic() > deadline):
+            waited = time.monotonic() - started
+            problem = cluster.why_no_node(ray, options, free=waited > _SCHEDULING)
+            if problem or waited > _STARTING:
                 self.stop()
-                raise OnnxifiError(problem)
+                raise OnnxifiError(
+                    problem or f"Ray has not started an actor in {_STARTING} s. See 'ray status'."
+                )
 
     def get(self, reference: Any) -> Any:
         """A result. Raises WorkerError if the actor is gone."""

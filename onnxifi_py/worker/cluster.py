@@ -27,7 +27,7 @@ def is_option(key: str) -> bool:
 
 
 def actor_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """As Ray takes them."""
+    """As Ray takes them. An actor that asks for a device holds no CPU unless it says so."""
     options = {key: amount(given[key], key) for key in given.keys() & _AMOUNTS}
     try:
         custom = given.get("resources", {})
@@ -40,6 +40,8 @@ def actor_options(given: Mapping[str, Any]) -> dict[str, Any]:
     more: dict[str, Any] = {
         "resources": {name: amount(size, name) for name, size in custom.items()}
     }
+    if custom or "accelerator_type" in given or options:
+        options.setdefault("num_cpus", 0)
     return options | more | {key: given[key] for key in given.keys() & {"accelerator_type"}}
 
 
@@ -72,7 +74,7 @@ def joined() -> Any:
 def why_no_node(ray: Any, options: Mapping[str, Any], *, free: bool = False) -> str | None:
     """What the cluster lacks for such an actor: on any one node, or if `free`, among what is unused."""
     needs = {name: options[key] for key, name in _AMOUNTS.items() if options.get(key)}
-    needs |= options["resources"]
+    needs |= options["resources"] | ({} if "num_cpus" in options else {"CPU": 1})  # Ray's default
     if kind := options.get("accelerator_type"):
         needs[f"accelerator_type:{kind}"] = math.ulp(0)
     nodes = (

@@ -161,6 +161,6 @@ def test_on_a_local_cluster(runs):
     if not local_ray.is_possible():
         pytest.skip("no network namespace can be made")
     command = [sys.executable, "-c", calling(all_cases, runs)]
-    done = local_ray.run_inside(command, capture_output=True, timeout=400)
+    done = local_ray.run_inside(command, capture_output=True, timeout=240)
     print(done.stdout)
     assert (done.stdout.count("passed: "), done.returncode) == (len(CASES), 0), done.stderr[-9000:]
