@@ -133,6 +133,15 @@ class Weight:
         array = np.frombuffer(data, np.uint8)
         return array.copy() if array.ctypes.data % math.ceil(self.dtype.itemsize) else array
 
+    def release_pages(self) -> None:
+        """If it is mapped, stop holding that file's pages. Those that are read again come back."""
+        source: Any = self.source
+        mapping = (
+            _mapped.get(source.stamp) if isinstance(source, Span) else getattr(source, "obj", None)
+        )
+        if isinstance(mapping, mmap.mmap) and hasattr(mapping, "madvise"):
+            mapping.madvise(mmap.MADV_DONTNEED)
+
     def numpy(self) -> np.ndarray:
         """As a read-only array, without a copy unless its elements are packed."""
         if self.dtype.bitwidth < 8:

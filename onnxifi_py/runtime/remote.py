@@ -24,6 +24,7 @@ from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.regions.engines import Engines
 from onnxifi_py.regions.partitioned import PartitionedModel
 from onnxifi_py.regions.region import Region
+from onnxifi_py.runtime.checks.probation import MOST_WARM_UPS, PASSES
 from onnxifi_py.runtime.compiling import Context
 from onnxifi_py.runtime.offloaded import OffloadedPiece
 from onnxifi_py.runtime.policy import Policy
@@ -158,6 +159,7 @@ class Served:
         part = PartitionedModel(model, [inside.with_members(model, members)], tolerance=tuned_for)
         options = Engines().session_options(subgraph.threads) if subgraph.threads else None
         self._session = Session(part, options, backends=[handle_of(backend)], **settings)
+        self._runs, self._weights = 0, [*subgraph.data.values()]
         self.stats, self.close = self._session.stats, self._session.close
 
     def notes(self) -> tuple[str, ...]:
@@ -172,6 +174,10 @@ class Served:
             if not error:
                 feed = {name: each.value for name, each in zip(self._inputs, parcels, strict=True)}
                 outputs = self._session.run(None, feed)
+                self._runs += 1
+                if self._runs <= PASSES + MOST_WARM_UPS:  # by then the engine has its own copies
+                    for weight in self._weights:
+                        weight.release_pages()
         except OnnxifiError as failure:
             error = type(failure)(*failure.args)
         notes = (*{note: None for each in parcels for note in each.notes}, *self.notes())
