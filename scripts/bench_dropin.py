@@ -2,9 +2,11 @@
 
     python scripts/bench_dropin.py speed [--tolerance 2e-2] [MODEL ...]
     python scripts/bench_dropin.py service [--tolerance 2e-2] [--seconds 240]
+    python scripts/bench_dropin.py gunicorn [--tolerance 2e-2] [--seconds 240]
 
 `speed` settles on three samples, and then checks and times three others. `service` calls MiniLM from
-four threads with varying lengths, and never calls `settle`.
+four threads with varying lengths, and never calls `settle`. `gunicorn` serves it from two preloaded
+workers, until both have settled.
 """
 
 from __future__ import annotations
@@ -177,9 +179,72 @@ def service(tolerance: float | None, seconds: float) -> None:
             )
 
 
+def application(side: str, tolerance: float | None) -> Any:
+    """For gunicorn. The path is a length, and the answer has the sum of the outputs' magnitudes."""
+    session, text = opened("minilm", side, tolerance), corpus.sample("minilm")
+
+    def answer(request: dict[str, Any], start: Any) -> list[bytes]:
+        length = int(request["PATH_INFO"][1:])
+        (states,) = session.run(None, {key: value[:, :length] for key, value in text.items()})
+        stats = getattr(session, "stats", dict)()
+        start("200 OK", [])
+        said = float(abs(states).sum()), os.getpid(), stats.get("state"), stats.get("reason")
+        return [json.dumps(said).encode()]
+
+    return answer
+
+
+def gunicorn(tolerance: float | None, seconds: float) -> None:
+    import socket
+
+    import psutil
+
+    right: dict[int, float] = {}
+    for side, limit in (("onnxruntime", 5), ("onnxifi_py", 25), ("onnxifi_py", seconds)):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [
+                sys.executable,
+                "-m",
+                "gunicorn",
+                "--preload",
+                "-w2",
+                f"-bunix:{folder}/socket",
+            ]
+            command += [
+                "--log-level=error",
+                "--no-control-socket",
+                f"--chdir={Path(__file__).parent}",
+            ]
+            command += [f"bench_dropin:application({side!r}, {tolerance})"]
+            server = psutil.Popen(command, env=os.environ | {"ONNXIFI_CACHE": folder})
+            while not Path(folder, "socket").exists():
+                time.sleep(0.1)
+            states, trials, error, end = {}, set(), 0.0, time.time() + limit
+            for length in itertools.cycle(range(40, 129, 8)):
+                with socket.socket(socket.AF_UNIX) as line:
+                    line.connect(f"{folder}/socket")
+                    line.sendall(f"GET /{length} HTTP/1.0\r\n\r\n".encode())
+                    reply = line.makefile("rb").read().partition(b"\r\n\r\n")[2]
+                total, worker, *states[worker] = json.loads(reply)
+                error = max(error, abs(total / right.setdefault(length, total) - 1))
+                if length == 40:
+                    trials |= {
+                        each.pid for each in server.children(True) if each.ppid() != server.pid
+                    }
+                if time.time() > end or [state for state, _ in states.values()] == ["settled"] * 2:
+                    break
+            started = time.perf_counter()
+            server.terminate()
+            server.wait()
+        print(
+            f"{side}: {len(trials)} trials, error {error:.0e}, stopped in "
+            f"{time.perf_counter() - started:.2f} s, after {limit - (end - time.time()):.0f} s: {[*states.values()]}"
+        )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["speed", "service", "child"])
+    parser.add_argument("what", choices=["speed", "service", "gunicorn", "child"])
     parser.add_argument("words", nargs="*")
     parser.add_argument("--tolerance", type=float)
     parser.add_argument("--seconds", type=float, default=240)
@@ -190,5 +255,7 @@ if __name__ == "__main__":
         print(json.dumps({"settled": settled, "served": served}[function](*arguments)))
     elif given.what == "speed":
         speed(given.words or MODELS, given.tolerance, given.verbose)
+    elif given.what == "gunicorn":
+        gunicorn(given.tolerance, given.seconds)
     else:
         service(given.tolerance, given.seconds)

@@ -31,6 +31,7 @@ from onnxifi_py.runtime.policy import Policy
 from onnxifi_py.worker.cluster import joined
 
 _MOST_ATTEMPTS = 5  # at one run, which may itself be what kills the actor
+_SMALL = 1 << 16  # bytes
 _UNKNOWN = np.dtype(object)
 _told: ContextVar[set[str]] = ContextVar("told")  # the warnings that this run has given
 
@@ -41,6 +42,26 @@ class Parcel(NamedTuple):
     value: Any
     notes: tuple[str, ...] = ()
     error: OnnxifiError | None = None
+
+
+def _packed(parcel: Parcel) -> Any:
+    """Ray sends a list of plain values much quicker than anything that it must pickle."""
+    value, is_plain = parcel.value, not (parcel.notes or parcel.error)
+    if (
+        is_plain
+        and type(value) is np.ndarray
+        and value.nbytes < _SMALL
+        and value.dtype.isbuiltin == 1
+        and value.dtype.kind != "O"
+    ):
+        return [value.dtype.str, [*value.shape], value.tobytes()]
+    return parcel
+
+
+def _unpacked(sent: Any) -> Parcel:
+    if type(sent) is list:
+        return Parcel(np.ndarray(sent[1], sent[0], bytearray(sent[2])))
+    return sent  # type: ignore[no-any-return]
 
 
 class RemotePiece(OffloadedPiece):
@@ -71,7 +92,7 @@ class RemotePiece(OffloadedPiece):
         _tell(backend.worker.call("ask", self.served, "notes"))
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        given = [value.value if type(value) is DeviceTensor else value for value in inputs]
+        given = [v.value if type(v) is DeviceTensor else _packed(Parcel(v)) for v in inputs]
         names, resident = self.subgraph.outputs, self.subgraph.resident
         references = self.backend.worker.submit(self.served, len(names), given)
         values = [DeviceTensor(reference, _UNKNOWN, (), _fetched) for reference in references]
@@ -120,7 +141,7 @@ def repeating(
 def _fetched(reference: Any) -> Any:
     ray = joined()
     try:
-        parcel: Parcel = ray.get(reference)
+        parcel = _unpacked(ray.get(reference))
     except ray.exceptions.RayError as error:
         raise WorkerError(gist(error)) from None
     if parcel.notes:
@@ -166,8 +187,8 @@ class Served:
         """The warnings since it was last asked."""
         return tuple(_pending.pop(0) for _ in range(len(_pending)))
 
-    def __call__(self, *inputs: Any) -> list[Parcel]:
-        parcels = [each if type(each) is Parcel else Parcel(each) for each in inputs]
+    def __call__(self, *inputs: Any) -> list[Any]:
+        parcels = [*map(_unpacked, inputs)]
         error = next((each.error for each in parcels if each.error), None)
         outputs: Sequence[Any] = [None] * self._count
         try:
@@ -181,7 +202,7 @@ class Served:
         except OnnxifiError as failure:
             error = type(failure)(*failure.args)
         notes = (*{note: None for each in parcels for note in each.notes}, *self.notes())
-        return [Parcel(value, notes, error) for value in outputs]
+        return [_packed(Parcel(value, notes, error)) for value in outputs]
 
 
 _pending: list[str] = []
