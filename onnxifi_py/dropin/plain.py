@@ -61,12 +61,10 @@ class Plain:
             self.is_pinned = True
         return self.get()
 
-    def release(self) -> None:
-        """Free the session, unless it is pinned. Runs that are under way still hold it."""
-        from onnxifi_py.memory import return_free_memory
-
+    def release(self) -> object:
+        """Let go of the session and return it, unless it is pinned."""
         with self.lock:
-            if self.is_pinned or self.session is None:
-                return
-            self.session = None
-        return_free_memory()
+            if self.is_pinned:
+                return None
+            session, self.session = self.session, None
+            return session

@@ -170,8 +170,13 @@ class Referee:
         elif outcome == "won":
             switch.adopt(plan, f"it is right, and has {verdict['speed']:.2f} times the speed")
         else:
-            switch.compare(plan, Duel(partial(self._end_duel, plan, verdict)))
+            on_end, traffic = partial(self._after_duel, plan, verdict), switch.traffic
+            switch.compare(plan, Duel(on_end, traffic.rehearsals, self._workload.callers))
         return True
+
+    def _after_duel(self, *outcome: Any) -> None:
+        """Freeing an engine takes longer than a request."""
+        self._switch.in_thread(partial(self._end_duel, *outcome), daemon=False)
 
     def _end_duel(
         self, plan: Plan, verdict: Verdict, won: bool | None, speeds: list[float]
@@ -189,6 +194,7 @@ class Referee:
             switch.stay(verdict["reason"])
         if not self._scratch:
             self._verdicts.add(verdict)
+        switch.outlast_requests()
 
     def _in_lasting_thread(self, verdict: Verdict) -> Plan | str:
         """An engine crashes if the interpreter ends under it, as it may under a daemon."""

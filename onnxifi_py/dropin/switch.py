@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
@@ -15,6 +16,7 @@ from onnxifi_py.dropin.plain import Plain
 from onnxifi_py.dropin.traffic import Feed, Traffic, Workload
 from onnxifi_py.dropin.wishes import Wishes
 from onnxifi_py.forking import delays_fork, in_forked_child
+from onnxifi_py.memory import return_free_memory
 
 if TYPE_CHECKING:
     from onnxifi_py.dropin.duel import Duel
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from onnxifi_py.dropin.referee import Referee
 
 BUSY = 10.0  # seconds of work before a trial, and between two reviews of its winner
+_GLANCE, _IDLE = 0.05, 0.5  # seconds without a request that show a session not to be serving
 _SURE = 1.3  # a speed that no change of workload is likely to undo
 _MOST_DECLINED = 0.25  # of the requests
 _switches: weakref.WeakSet[Switch] = weakref.WeakSet()
@@ -54,7 +57,7 @@ class Switch:
         if run_options is not None:  # only onnxruntime can be terminated, or load an adapter
             return self.plain.pin().run(names, feed, run_options)
         plan, duel, flying = self.plan, self.duel, self._flying
-        if duel and not (turn := duel.turn) % 2:
+        if duel and not (turn := duel.begin()) % 2:
             plan = None
         flying.append(None)
         started = perf_counter()
@@ -63,6 +66,10 @@ class Switch:
                 outputs = self.plain.get().run(names, feed)
                 if plan:
                     plan.fallback_runs += 1
+        except BaseException:
+            if duel:
+                duel.note(turn, feed, None)
+            raise
         finally:
             flying.pop()
         traffic, seconds = self.traffic, perf_counter() - started
@@ -83,11 +90,10 @@ class Switch:
             if not self._has_looked_up:
                 self._has_looked_up = True
                 if self.state == "watching" and self._may_have_verdict():
-                    self._in_thread(lambda: self._new_referee().recall(), daemon=False)
+                    self.in_thread(lambda: self._new_referee().recall(), daemon=False)
             elif self.state == "watching" and not (self._thread and self._thread.is_alive()):
                 if self.traffic.looks:
-                    self.state, self.reason = "trying", "a worker is trying the candidates"
-                    self._in_thread(lambda: self._new_referee().decide(live=True), daemon=True)
+                    self._start_trial()
             elif self.state == "settled" and self.plan:
                 self._review(self.plan)
         finally:
@@ -108,7 +114,8 @@ class Switch:
             f".{len(source) if isinstance(source, bytes) else self.plain.stamps[source][0]}.trial"
         )
 
-    def _in_thread(self, job: Callable[[], None], *, daemon: bool) -> None:
+    def in_thread(self, job: Callable[[], None], *, daemon: bool) -> None:
+        """Do a job that no request should wait for."""
         self._thread = threading.Thread(target=job, name="onnxifi", daemon=daemon)
         try:
             self._thread.start()
@@ -132,9 +139,9 @@ class Switch:
         if declined > _MOST_DECLINED * (runs + declined):
             self.stay("the winner of the trial declines too many requests")
         elif has_changed and self.verdict["speed"] < _SURE:
-            self._in_thread(self._watch_again, daemon=False)
-        elif not declined:
-            self.plain.release()
+            self.in_thread(self._watch_again, daemon=False)
+        elif not declined and self.plain.session and not self.plain.is_pinned:
+            self.in_thread(self._release, daemon=False)
 
     def _watch_again(self) -> None:
         self.plain.get()
@@ -164,7 +171,18 @@ class Switch:
         self._counts = plan.runs, plan.fallback_runs
         self.plan, self.duel = plan, None
         self.state, self.reason = "settled", reason
-        self.plain.release()
+        self._release()
+
+    def _release(self) -> None:
+        engine = self.plain.release()
+        self.outlast_requests()
+        del engine
+        return_free_memory()
+
+    def outlast_requests(self) -> None:
+        """Whoever lets go of an engine last has to free it, which no request should have to do."""
+        if self._flying:
+            time.sleep(_IDLE)
 
     def interrupt(self) -> None:
         """End the trial, or whatever else goes on beside the requests."""
@@ -176,6 +194,8 @@ class Switch:
     def settle(self) -> None:
         """Decide now, in place of whatever is going on."""
         with self._lock:
+            if self.state != "settled" and self._is_serving(_GLANCE):
+                self._settle_beside_requests()
             self.interrupt()
             if self.state != "settled":
                 unseen = "no request has been seen that has only arrays, and no run options"
@@ -183,6 +203,27 @@ class Switch:
                 self._due = BUSY
                 if self.traffic.looks:
                     self._new_referee().decide(live=False)
+
+    def _is_serving(self, seconds: float) -> bool:
+        """Whether other threads make requests within so long."""
+        traffic, busy = self.traffic, self.traffic.busy
+        time.sleep(seconds)
+        return bool(self._flying) or traffic.busy != busy or self.traffic is not traffic
+
+    def _settle_beside_requests(self) -> None:
+        """A trial at full speed would slow those, and be too noisy. It waits for as long as they come."""
+        if self._thread and self.state == "watching":
+            self._thread.join()
+        if self.state == "watching" and self.traffic.looks:
+            self._start_trial()
+        while self.state in ("trying", "comparing") and self._is_serving(_IDLE):
+            pass
+        if self._thread and self.state == "settled":
+            self._thread.join()
+
+    def _start_trial(self) -> None:
+        self.state, self.reason = "trying", "a worker is trying the candidates"
+        self.in_thread(lambda: self._new_referee().decide(live=True), daemon=True)
 
     def close(self) -> None:
         """End the trial, and let go of both engines. It waits for nothing."""

@@ -93,6 +93,11 @@ class Traffic:
             shares = ((kept, round(_SAMPLES * count / self.looks)) for count, kept in kinds)
             return [feed for kept, share in shares for feed in kept[-max(share, 2) :]]
 
+    @property
+    def rehearsals(self) -> int:
+        """The requests in which another engine would meet nearly all the shapes that these have had."""
+        return min(5 * len(self._shapes), self.looks)
+
     def workload(self) -> Workload:
         """The novelty is the Good-Turing estimate: the share of shapes that came once."""
         with self._lock:

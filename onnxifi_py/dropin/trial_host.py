@@ -9,7 +9,7 @@ from typing import Any
 
 from onnxifi_py.dropin.wishes import Wishes
 
-_NICENESS = 5
+_NICENESS = 10
 
 
 def run(request: dict[str, Any]) -> dict[str, Any]:

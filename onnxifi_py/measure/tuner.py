@@ -92,7 +92,10 @@ class Tuner:
             )
         self._race()
         reserve = 1.5 * longest + 4  # for building and timing the last plans
-        if self._backends and self._left() > 2 * reserve:
+        fastest = max(self.plans, key=lambda plan: plan.speed)
+        # On a crowded machine the search would take minutes, so a plan that is good enough ends it.
+        is_enough = self._watch.is_crowded and fastest is self._choose() is not self.plans[0]
+        if self._backends and self._left() > 2 * reserve and not is_enough:
             self._try_a_mix(reserve)
         best = self._choose()
         if any(region.specializations for region in best.part.regions) and self._left() > longest:
