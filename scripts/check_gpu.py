@@ -1,6 +1,6 @@
 """Everything that needs a CUDA device: the tests, the conformance kit, and the timings.
 
-It downloads nothing. It needs pytest, and torchvision for models with random weights.
+It downloads nothing. It needs the extra `test-gpu`. Its models have random weights.
 """
 
 from __future__ import annotations

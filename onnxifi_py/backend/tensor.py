@@ -17,12 +17,15 @@ class DeviceTensor:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     download: Callable[[Any], np.ndarray]
+    export: Callable[..., Any] | None = None  # in place of the value's own `__dlpack__`
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.download(self.value), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.value.__dlpack__(**options)
+        return (
+            self.export(self.value, **options) if self.export else self.value.__dlpack__(**options)
+        )
 
     def __dlpack_device__(self) -> Any:
         return self.value.__dlpack_device__()

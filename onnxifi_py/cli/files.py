@@ -81,7 +81,7 @@ def parse_values(arguments: Iterable[str]) -> dict[str, object]:
 
 
 def read_samples(paths: Iterable[Path] | None) -> list[dict[str, np.ndarray]] | None:
-    """A feed from each .npz file, or None if no file was named."""
-    from onnxifi_py.model.arrays import read_arrays
+    """The feeds in these files and folders, or None if no file was named."""
+    from onnxifi_py.model.arrays import read_feeds
 
-    return [read_arrays(path) for path in paths] if paths else None
+    return [feed for path in paths for feed in read_feeds(path)] if paths else None

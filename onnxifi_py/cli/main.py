@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -106,8 +108,19 @@ def _tell(kind: str, message: object) -> None:
     print(f"{kind}: {printable(str(message))}", file=sys.stderr)
 
 
+def _make_streams_safe() -> None:
+    """A stream may be closed, or unable to encode a model's names."""
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            setattr(sys, name, open(descriptor, "w", closefd=False))  # noqa: SIM115
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command, and exit with its status."""
+    _make_streams_safe()
     words = list(sys.argv[1:] if arguments is None else arguments)
     if words and words[0] not in (*_COMMANDS, "-h", "--help", "--version"):
         words.insert(0, "cut")
@@ -115,7 +128,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with warnings.catch_warnings(), contextlib.nullcontext() if asks_for_text else _progress():
             warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
-            app(words, prog_name="partition")
+            try:
+                app(words, prog_name="partition")
+            finally:
+                sys.stdout.flush()
+    except BrokenPipeError:  # as in `partition ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(1)
     except OnnxifiError as error:
         _tell("error", error)
         sys.exit(2)

@@ -18,11 +18,20 @@ Model = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Inputs = Annotated[
-    Path | None, Option("--inputs", metavar="FILE.npz", help="The inputs. Default: generated.")
+    Path | None,
+    Option(
+        "--inputs",
+        metavar="FILE",
+        help="The inputs: .npz, .npy or ONNX test data. Default: generated.",
+    ),
 ]
 Samples = Annotated[
     list[Path] | None,
-    Option("--inputs", metavar="FILE.npz", help="Real sample inputs. Repeat it for several."),
+    Option(
+        "--inputs",
+        metavar="FILE",
+        help="Real samples: .npz, .npy or ONNX test data. Repeat it for several.",
+    ),
 ]
 Tolerance = Annotated[
     float | None, Option(help="The largest relative error. Default: what suits the precision.")

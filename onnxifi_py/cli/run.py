@@ -1,6 +1,7 @@
 """partition run MODEL"""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +9,7 @@ from typer import Exit, Option
 
 from onnxifi_py.cli import options
 from onnxifi_py.cli.cut_options import CutOptions, with_cut_options
-from onnxifi_py.cli.files import model_path
+from onnxifi_py.cli.files import model_path, read_samples
 from onnxifi_py.errors import OnnxifiError
 
 _SLOWER = 0.95  # a speed that a short timing can tell from onnxruntime's
@@ -36,19 +37,19 @@ def run(
     """Run a model once. One that is not partitioned yet, or given -b and the like, is cut first."""
     from onnxifi_py.measure.bench import speed_over_plain
     from onnxifi_py.measure.verify import verify
-    from onnxifi_py.model.arrays import read_arrays, write_arrays
+    from onnxifi_py.model.arrays import write_arrays
     from onnxifi_py.model.atomic import check_target
     from onnxifi_py.model.read import is_compiled, is_partitioned
     from onnxifi_py.report.commands import run_report, slower_report, verify_report
     from onnxifi_py.report.text import partition_report
-    from onnxifi_py.runtime.feeds import generate
+    from onnxifi_py.runtime.feeds import generate, samples_of
     from onnxifi_py.runtime.session import Session
 
     path = model_path(model)
     protected = [path, *filter(None, [inputs])]
     for target in filter(None, (output, save)):
         check_target(target, protected)
-    given = read_arrays(inputs) if inputs else None
+    given = read_samples([inputs] if inputs else None)
     # For a partitioned file, --shape only says what to generate.
     as_it_is = is_partitioned(path) and not cut_options.given.keys() - {"shapes", "strict"}
     backends = cut_options.given.get("backend", ()) if is_compiled(path) else None
@@ -57,17 +58,18 @@ def run(
             "The fallback cannot run a compiled file. Give --inputs when you compile it."
         )
     part = None if as_it_is or backends is not None else cut_options.transform(path)
-    feed = generate(part.source, {}) if part and given is None else given  # refuses a huge shape
+    feeds = [generate(part.source, {})] if part and given is None else given  # refuses a huge shape
     # Under --strict the session's own check would end the command before --check could report.
     mode = check_runs or ("never" if check and cut_options.strict else "first")
     shared: dict[str, Any] = {"custom_ops": custom_ops or (), "tolerance": tolerance}
     session = Session(
         part or path, strict=cut_options.strict, check=mode, backends=backends or (), **shared
     )
-    feed = generate(session.source, cut_options.shapes) if feed is None else feed
+    samples = samples_of(session.source, feeds or generate(session.source, cut_options.shapes))
     started = time.perf_counter()
-    results = session.run(None, feed)
-    seconds = time.perf_counter() - started
+    every = [session.run(None, feed) for feed in samples]
+    seconds = (time.perf_counter() - started) / len(samples)
+    results = every[0] if len(every) == 1 else [*map(_stacked, zip(*every, strict=True))]
     rows: list[dict[str, Any]] = [
         {"name": port.name, "type": port.type, "shape": getattr(result, "shape", None)}
         for port, result in zip(session.get_outputs(), results, strict=True)
@@ -78,9 +80,9 @@ def run(
         "outputs": rows,
         "stats": session.stats(),
     }
-    verdict, speed = verify(part or path, feed, **shared) if check else None, None
+    verdict, speed = verify(part or path, samples, **shared) if check else None, None
     if verdict and verdict.ok and any(not region.simulated for region in session.regions):
-        speed = speed_over_plain(session, feed, custom_ops or ())
+        speed = speed_over_plain(session, samples[0], custom_ops or ())
     if save:
         session.save(save)
     if output:
@@ -101,3 +103,11 @@ def run(
             print(slower_report(speed))
     if verdict and not verdict.ok:
         raise Exit(1)
+
+
+def _stacked(results: Sequence[Any]) -> Any:
+    """One output of several samples: along a new axis, as their inputs may have been, or else a list."""
+    import numpy as np
+
+    is_alike = len({getattr(each, "shape", id(each)) for each in results}) == 1
+    return np.stack(results) if is_alike else [*results]

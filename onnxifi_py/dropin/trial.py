@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import pickle
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -38,7 +39,7 @@ from onnxifi_py.runtime.checks.probation import are_uniform
 from onnxifi_py.runtime.feeds import samples_of
 from onnxifi_py.runtime.session import Session
 
-BUDGET = 60  # seconds
+BUDGET = 90  # seconds
 MOST_WEIGHTS = 1_900_000_000  # bytes, which still fit in one protobuf
 _WORKING_SETS, _LEAST_ROOM = 8, 500 << 20  # the memory that it needs: times the weights, and beside
 _SAMPLE_SECONDS = 1.5  # for one pass over the samples
@@ -124,7 +125,8 @@ def _whole(model: Model, path: str) -> bytes:
 
 
 def _real(samples: list[Feed]) -> list[Feed]:
-    """The samples less the warm-ups. If those are all, one of them and a copy with noise for its floats."""
+    """The samples less repeats and warm-ups. If all are warm-ups, one of them and a copy with noise for its floats."""
+    samples = [*{pickle.dumps(feed): feed for feed in samples}.values()]
     if real := [feed for feed in samples if not are_uniform([*feed.values()])]:
         return real
     draw, feed = np.random.default_rng(0).standard_normal, samples[-1]
@@ -184,7 +186,8 @@ def _warmed(part: Partition, samples: list[Feed]) -> Session:
 
 def _duel(plain: Any, plan: Plan, samples: list[Feed], watch: Stopwatch) -> list[float]:
     """The plan's speed in each round, until those agree. The tuner's own figure flatters its winner."""
-    timed = [(dict(feed), share) for feed, share in representatives(samples)]
+    results = [plain.run(None, feed) for feed in samples]
+    timed = [(dict(feed), share) for feed, share in representatives(samples, results=results)]
     for feed, _ in timed * 3:
         try:
             plan.run(None, feed)

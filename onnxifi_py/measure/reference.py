@@ -66,6 +66,7 @@ class Reference:
         self._session = Session(model, **fallback)
         self.is_random = any(is_random(node.proto) for node in model.nodes.values())
         self._passes = [self._one_pass(self._session)]
+        self.results = self._passes[0]
         self._goal, self._full_score = goal or Goal(math.inf), None
         if goal and goal.score and goal.min_score is not None:
             self._full_score = goal.scored(self._passes[0], self._passes[0], samples)

@@ -110,9 +110,16 @@ def cycling(call: Callable[[T], object], arguments: Sequence[T]) -> Callable[[],
     return lambda: call(next(turns))
 
 
-def representatives(samples: Sequence[Feed], most: int = 4) -> list[tuple[Feed, float]]:
-    """A few samples of different sizes, each with the share of all that is nearest to it."""
+def representatives(
+    samples: Sequence[Feed], most: int = 4, results: Sequence[Sequence[Any]] = ()
+) -> list[tuple[Feed, float]]:
+    """A few samples of different sizes, each with the share of all that is nearest to it.
+
+    The sizes of their `results` count too, since those may depend on the data.
+    """
     sizes = [sum(np.size(value) for value in feed.values()) for feed in samples]
+    for place, outputs in enumerate(results):
+        sizes[place] += sum(getattr(value, "size", 0) for value in outputs)
     distinct = sorted(set(sizes))
     places = np.linspace(0, len(distinct) - 1, min(len(distinct), most)).round()
     chosen = [distinct[int(place)] for place in places]

@@ -71,7 +71,7 @@ class Tuner:
         self.reference = Reference(self._job.model, samples, measure, goal, **fallback)
         self._fallback, self._backends, self._samples = fallback, backends, samples
         self._goal, self._watch, self._deadline = goal, watch, deadline
-        self._timed = representatives(samples)
+        self._timed = representatives(samples, results=self.reference.results)
         self._seconds = math.inf  # of a run on the fallback
 
     def _left(self) -> float:

@@ -88,6 +88,11 @@ class Costs:
             letters = (term.replace(b"...", b"")[::-1] for term in terms.split(b","))
             pairs = (zip(t, s[::-1], strict=False) for t, s in zip(letters, shapes, strict=False))
             return max(result, 2 * math.prod(dict(itertools.chain(*pairs)).values()))
+        if op.startswith("TreeEnsemble"):  # a comparison at each level of each tree, for each row
+            settings = attributes(node.proto)
+            trees = len({*settings.get("nodes_treeids", settings.get("tree_roots", ()))}) or 1
+            depth = math.log2(len(settings.get("nodes_featureids", ())) / trees + 1)
+            return math.prod(first[:-1]) * trees * math.ceil(depth + 1)
         if op.endswith("Attention"):
             return 4 * result * (shapes[1][-2] if len(shapes[1]) > 1 else 1)
         return max(result, math.prod(first))

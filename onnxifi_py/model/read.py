@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from onnxifi_py.errors import OnnxifiError, suggest
+from onnxifi_py.errors import OnnxifiError, gist, suggest
 from onnxifi_py.model.contexts import embed_contexts
 from onnxifi_py.model.flatten import OFFLOAD_DOMAIN, Offloaded, flatten
 from onnxifi_py.model.index import Model, indexed
@@ -26,6 +27,13 @@ from onnxifi_py.progress import announce
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto | onnx.GraphProto | ir.Model
 FORMAT_VERSION = 1  # of partitioned files, stored as the opset version of the offload domain
 TOLERANCE = "onnxifi.tolerance"  # a key of a tuned model's metadata
+_ARCHIVES = {
+    b"\x1f\x8b": "compressed with gzip",
+    b"BZh": "compressed with bzip2",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"PK\x03\x04": "a zip archive, as a PyTorch checkpoint is",
+}
 _WORTH_SCANNING = 8 << 20  # bytes
 
 
@@ -137,6 +145,9 @@ def _read_file(path: Path) -> tuple[bytes, Data]:
     try:
         if (size := path.stat().st_size) > onnx.checker.MAXIMUM_PROTOBUF:
             raise OnnxifiError(f"{path} is not an ONNX model: those end at 2 GB, weights aside.")
+        form = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
+        if form not in (None, "protobuf"):
+            return _from_text(path, form), {}
         if size > _WORTH_SCANNING:
             with path.open("rb") as file, contextlib.suppress(ValueError):  # _parse says why
                 return without_large_data(path, file)
@@ -146,6 +157,18 @@ def _read_file(path: Path) -> tuple[bytes, Data]:
         raise OnnxifiError(f"{path} does not exist.{nearest}") from None
     except OSError as error:
         raise OnnxifiError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _from_text(path: Path, form: str) -> bytes:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that the text syntax is experimental
+            return onnx.load_model_from_string(
+                path.read_text("utf-8-sig"), form
+            ).SerializeToString()
+    except OSError:
+        raise
+    except Exception as error:
+        raise OnnxifiError(f"{path} is not a model in ONNX's {form} form: {gist(error)}") from None
 
 
 def _parse(data: bytes, label: str) -> onnx.ModelProto:
@@ -159,6 +182,14 @@ def _parse(data: bytes, label: str) -> onnx.ModelProto:
         proto = onnx.ModelProto()
     if proto.graph.output and (proto.opset_import or proto.ir_version < 3):
         return proto
+    if data[4:8] == b"ORTM":
+        raise OnnxifiError(
+            f"{label} is in onnxruntime's own .ort format. Use the .onnx that it was made from."
+        )
+    for kind in (kind for start, kind in _ARCHIVES.items() if data.startswith(start)):
+        raise OnnxifiError(
+            f"{label} is {kind}, not an ONNX model. Unpack it, or export the model to ONNX."
+        )
     if data[0] == 8:  # the tag of ir_version, which every exporter writes first
         raise OnnxifiError(f"{label} is truncated or damaged. Download or export it again.")
     raise OnnxifiError(f"{label} is not an ONNX model. Export the model to ONNX first.")

@@ -23,8 +23,10 @@ from onnxifi_py.model.opset import at_opset
 from onnxifi_py.model.protos import Names, all_graphs, attributes, refill
 from onnxifi_py.model.sizes import Shape, shape_text
 from onnxifi_py.model.types import UNKNOWN, dims
+from onnxifi_py.rewrite.nvfp4 import FP4_OPSET, with_int8_codes, with_standard_dequantizers
 
 QUANTIZE, DEQUANTIZE = "trt::TRT_FP8QuantizeLinear", "trt::TRT_FP8DequantizeLinear"
+_FP4 = "trt::TRT_FP4DynamicQuantize"
 _FLOAT, _INT, _BYTE = TensorProto.FLOAT, TensorProto.INT32, TensorProto.UINT8
 _E4M3FN, _LARGEST, _BLOCK = TensorProto.FLOAT8E4M3FN, 448.0, 32
 _FLOATS = (_FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -36,6 +38,14 @@ def lower_trt(model: Model, claimed: Collection[str] = (), *, allow_unknown: boo
 
     With `allow_unknown`, other ops of that domain are left for a custom-op library.
     """
+    if all(node.proto.domain != "trt" for node in model.nodes.values()):
+        return model
+    rounded = {node.name for node in model.nodes.values() if node.op == _FP4}
+    model = _lowered(with_standard_dequantizers(model, claimed), claimed, allow_unknown)
+    return model if _FP4 in claimed else with_int8_codes(model, rounded)
+
+
+def _lowered(model: Model, claimed: Collection[str], allow_unknown: bool) -> Model:
     nodes = [node for node in model.nodes.values() if node.proto.domain == "trt"]
     for node in nodes:
         if node.op in _SPELT_OUT:
@@ -53,9 +63,9 @@ def lower_trt(model: Model, claimed: Collection[str] = (), *, allow_unknown: boo
     holds_fp8 = any(
         model.element_type(n) == _E4M3FN for node in nodes for n in (*node.reads, *node.writes)
     )
-    oldest = 19 if holds_fp8 else 13
+    oldest = FP4_OPSET if any(node.op == _FP4 for node in nodes) else 19 if holds_fp8 else 13
     if any(node.op in _SPELT_OUT.keys() - claimed for node in nodes) or model.opsets[""] < oldest:
-        model = at_opset(model, max(_OPSET, model.opsets[""]))
+        model = at_opset(model, max(_OPSET, oldest, model.opsets[""]))
     names = fresh_names(model)
     paired = set() if {QUANTIZE, DEQUANTIZE} & set(claimed) else _paired(model)
     functions: dict[bytes, onnx.FunctionProto] = {}
@@ -73,7 +83,7 @@ def lower_trt(model: Model, claimed: Collection[str] = (), *, allow_unknown: boo
 
     def finish(proto: onnx.ModelProto) -> None:
         proto.functions.extend(functions.values())
-        proto.ir_version = max(proto.ir_version, 10)
+        proto.ir_version = max(proto.ir_version, 11 if oldest == FP4_OPSET else 10)
         for graph in all_graphs(proto.graph):
             refill(graph.value_info, (v for v in graph.value_info if v.name not in retyped))
         if all(node.op in _SPELT_OUT.keys() - claimed for node in nodes):
@@ -88,6 +98,7 @@ def _shape(model: Model, name: str) -> Shape | None:
 
 def _check(model: Model, node: Node) -> None:
     inputs, outputs = (1, 2) if _SPELT_OUT[node.op] is _mx_quantize else (2, 1)
+    outputs += node.op == _FP4
     label = f"Node {node.name!r} ({node.op})"
     if (len(node.proto.input), len(node.writes)) != (inputs, outputs) or "" in node.proto.input:
         raise OnnxifiError(f"{label} must have {inputs} inputs and {outputs} outputs.")
@@ -95,7 +106,11 @@ def _check(model: Model, node: Node) -> None:
     codes = (0, _BYTE, _E4M3FN) if "MXFP8" in node.op else (0, _BYTE)
     if "Dequantize" in node.op and model.element_type(node.proto.input[0]) not in codes:
         raise OnnxifiError(f"{label} reads codes that are not uint8.")
-    if "MXFP8" not in node.op:
+    if node.op == _FP4:
+        has_one_scale = all(size == 1 for size in rest.pop() or ())
+        if not has_one_scale or attributes(node.proto).get("scale_type", _E4M3FN) != _E4M3FN:
+            raise OnnxifiError(f"{label} needs one global scale, and block scales of E4M3FN.")
+    elif "MXFP8" not in node.op:
         _axis(model, node)
         return
     axis, block, result = _mx_settings(node)
@@ -126,7 +141,8 @@ def _mx_settings(node: Node) -> tuple[int, int, int]:
     """The axis that the blocks lie along, their size, and the element type of the first result."""
     given = attributes(node.proto)
     usual = _FLOAT if "Dequantize" in node.op else _BYTE
-    return given.get("axis", -1), given.get("block_size", _BLOCK), given.get("output_dtype", usual)
+    block = given.get("block_size", 16 if node.op == _FP4 else _BLOCK)
+    return given.get("axis", -1), block, given.get("output_dtype", usual)
 
 
 def _blocks_last(tape: Tape, model: Model, node: Node, value: str) -> str:
@@ -290,7 +306,32 @@ def _mx_dequantize(
     )
 
 
+def _fp4_quantize(
+    tape: Tape, model: Model, node: Node, inputs: list[str], results: list[str]
+) -> None:
+    """A block's scale is rounded first, and its values are divided by what that gives back."""
+    turned = partial(_blocks_last, tape, model, node)
+    data = turned(tape("Cast", inputs[0], to=_FLOAT))
+    overall = tape("Reshape", tape("Cast", inputs[1], to=_FLOAT), np.array([], np.int64))
+    shape, blocks = tape("Shape", data), tape("Reshape", data, [-1, _mx_settings(node)[1]])
+    needed = tape("Div", tape("ReduceMax", tape("Abs", blocks), [1]), tape("Mul", overall, 6.0))
+    rounded = tape("Cast", tape("Cast", needed, to=_E4M3FN), to=_FLOAT)
+    per_row = tape("Concat", tape("Slice", shape, [0], [-1]), [-1], axis=0)
+    tape("Cast", turned(tape("Reshape", rounded, per_row)), to=_E4M3FN, gives=results[1])
+    scale = tape("Mul", rounded, overall)
+    scaled = tape("Div", blocks, tape("Where", tape("Greater", scale, 0.0), scale, 1.0))
+    size = tape("Abs", scaled := tape("Clip", scaled, -6.0, 6.0))
+    step = tape(
+        "Where", tape("Less", size, 2.0), 0.5, tape("Where", tape("Less", size, 4.0), 1.0, 2.0)
+    )
+    values = tape("Mul", tape("Round", tape("Div", scaled, step)), step)
+    tape(
+        "Cast", turned(tape("Reshape", values, shape)), to=TensorProto.FLOAT4E2M1, gives=results[0]
+    )
+
+
 _SPELT_OUT: dict[str, Callable[[Tape, Model, Node, list[str], list[str]], None]] = {
+    _FP4: _fp4_quantize,
     QUANTIZE: _quantize,
     DEQUANTIZE: _dequantize,
     "trt::TRT_MXFP8DynamicQuantize": _mx_quantize,

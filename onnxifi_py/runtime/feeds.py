@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxifi_py.backend.tensor import DeviceTensor
 from onnxifi_py.errors import InputError, OnnxifiError, suggest
-from onnxifi_py.model.arrays import typed_as
+from onnxifi_py.model.arrays import PLACE, UNNAMED, typed_as
 from onnxifi_py.model.index import Model
 from onnxifi_py.model.sizes import fits, shape_text
 from onnxifi_py.model.types import UNKNOWN, dims, input_shapes, nominal, numpy_type, type_text
@@ -141,7 +141,7 @@ def samples_of(model: Model, inputs: Samples | None) -> list[Feed]:
         )
     check = Feeds(model)
     samples: list[Feed] = []
-    for feed in given:
+    for feed in (_as_meant(model, each) if isinstance(each, Mapping) else each for each in given):
         stacked = isinstance(feed, Mapping) and {
             isinstance(value, np.ndarray)
             and (shape := dims(model.types.get(name, UNKNOWN))) is not None
@@ -155,6 +155,34 @@ def samples_of(model: Model, inputs: Samples | None) -> list[Feed]:
             checked = zip(model.graph.inputs, check(one), strict=True)
             samples.append({name: value for name, value in checked if name in one})
     return samples
+
+
+def _as_meant(model: Model, feed: Feed) -> Feed:
+    """With names for arrays that had only a place, and in the model's types where that loses nothing."""
+    required, names = model.required_inputs, {}
+    if [*feed] == [UNNAMED] and UNNAMED not in model.graph.inputs:
+        if len(required) != 1:
+            raise InputError(
+                f"The sample is one array without a name, but the model takes {', '.join(required)}. "
+                "Save them with numpy.savez(path, name=array)."
+            )
+        names[UNNAMED] = required[0]
+    names |= {f"{PLACE}{place}": name for place, name in enumerate(required)}
+    named = {names.get(key, key): value for key, value in feed.items()}
+    return {n: _converted(v, numpy_type(model.types.get(n, UNKNOWN))) for n, v in named.items()}
+
+
+def _converted(value: Any, dtype: np.dtype[Any] | None) -> Any:
+    """float64 is numpy's default, and the width of an integer is the platform's. Pixels are no floats."""
+    if not isinstance(value, np.ndarray) or dtype is None or value.dtype == dtype:
+        return value
+    kinds = value.dtype.kind + dtype.kind
+    with np.errstate(over="ignore"):
+        if kinds == "ff" and (np.isinf(new := value.astype(dtype)) == np.isinf(value)).all():
+            return new
+    if set(kinds) <= {*"iu"} and ((new := value.astype(dtype)) == value).all():
+        return new
+    return value
 
 
 def generate(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:

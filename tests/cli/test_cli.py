@@ -99,10 +99,9 @@ def bad_files():
         "none": {},
         "name": {"xx": X},
         "type": {"x": X.astype(int)},
-        "rank": {"x": X[None]},
+        "rank": {"x": X[None, None]},
     }.items():
         np.savez(f"{name}.npz", **arrays)
-    np.save("one.npy", X)
 
 
 @pytest.mark.parametrize(
@@ -130,9 +129,8 @@ def bad_files():
         ("run m.onnx -o out.npz --inputs none.npz", "'x' is missing"),
         ("run m.onnx -o out.npz --inputs name.npz", "Did you mean 'x'?"),
         ("run m.onnx -o out.npz --inputs type.npz", "takes float32"),
-        ("run m.onnx -o out.npz --inputs rank.npz", "shape 1x4"),
-        ("run m.onnx --inputs one.npy", "without a name"),
-        ("run m.onnx --inputs ops.txt", "not an .npz file"),
+        ("run m.onnx -o out.npz --inputs rank.npz", "shape 1x1x4"),
+        ("run m.onnx --inputs ops.txt", "not an .npz or .npy file"),
         ("run m.onnx --shape x=big", "NAME=1x3x224x224"),
         ("run m.onnx --shape z=4", "no tensor 'z'"),
         ("run m.onnx --shape x=2x2", "2x2 does not fit"),

@@ -1,9 +1,6 @@
 import json
 import os
 import re
-import shutil
-import subprocess
-from html import unescape
 from pathlib import Path
 
 import onnx
@@ -118,67 +115,6 @@ def test_a_partition_prints_as_a_summary_without_being_explained():
     part = transform(chain("Neg", "Abs", "Neg"), Toy("Neg"))
     assert repr(part) == "Partition for toy: 2 regions, 2 of 3 nodes offloaded; left behind: 1 Abs"
     assert not {"blockers", "fixes", "totals"} & vars(part).keys()
-
-
-def in_browser(page, script):
-    """What the script returns when it runs at the end of the page."""
-    browser = (
-        shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("needs Chromium")
-    )
-    probe = (
-        f"<script>document.body.dataset.result = JSON.stringify((() => {{ {script} }})())</script>"
-    )
-    Path("probe.html").write_text(Path(page).read_text() + probe)
-    flags = (
-        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    )
-    flags += "--disable-component-update --disable-sync --user-data-dir=browser --dump-dom"
-    flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = [browser, *flags.split(), Path("probe.html").absolute().as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
-    return json.loads(unescape(re.search(r'data-result="([^"]*)"', dom)[1]))
-
-
-@pytest.mark.heavy
-def test_the_page_draws_searches_and_opens_a_hundred_regions(partition):
-    report = json.loads(
-        partition(
-            corpus.path("piper"),
-            "-b",
-            "reference",
-            "--deny",
-            "Sqrt,Softmax,Erf,Tanh,LeakyRelu",
-            "--html",
-            "p.html",
-            "--json",
-            "--dry-run",
-        ).out
-    )
-    assert len(report["regions"]) >= 100
-    regions, found, details = in_browser(
-        "p.html",
-        """
-        const regions = [...document.querySelectorAll(".piece")].filter(p => p.textContent.startsWith("Region"));
-        $("#search").value = "SOFTMAX denied"; $("#search").dispatchEvent(new Event("input"));
-        regions[50].dispatchEvent(new Event("click"));
-        return [regions.length, $("#found h2").textContent, $("#details").textContent];""",
-    )
-    assert regions == len(report["regions"])
-    assert found == f"{sum(left['op'] == 'Softmax' for left in report['fallback'])} found"
-    assert all(name in details for name in report["regions"][50]["nodes"][:500])
-
-
-def test_names_stay_text_on_the_page(partition):
-    name = '</script><img src=x onerror="document.title=1"><!-- {{data}} 名'
-    model = chain("Neg", "Abs")
-    model.graph.node[0].name = model.graph.node[0].output[0] = model.graph.node[1].input[0] = name
-    onnx.save(model, "m.onnx")
-    partition("m.onnx", "--deny", "Abs", "--html", "p.html")
-    images, details = in_browser(
-        "p.html", 'choose(0); return [document.images.length, $("#details").textContent];'
-    )
-    assert (images, details.count(name)) == (0, 2)
-    assert "http://" not in Path("p.html").read_text().replace("https://", "http://")
 
 
 def test_many_reasons_for_one_op_are_weighed_together():

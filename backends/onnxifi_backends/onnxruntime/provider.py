@@ -151,16 +151,28 @@ class Provider:
         ]
         originals = {node.name: node for node in subgraph.skeleton.graph.node}
         if self.name in _OWN_KERNELS and any(share.ep_name == self.name for share in shares):
-            passed = [
-                node
-                for node in passed
-                if node.op_type not in _SHAPE_ARITHMETIC
-                or node.name not in originals
-                or any(subgraph.element_type(n) not in _SIZES for n in originals[node.name].output)
-            ]
+            excused = _size_arithmetic(subgraph)
+            passed = [node for node in passed if node.name not in excused]
         reason = f"{self.name.removesuffix(_SUFFIX)} leaves it to the CPU"
         named = {node.name: reason for node in passed if node.name in originals}
         return named or (reason if passed else None)
+
+
+def _size_arithmetic(subgraph: Subgraph) -> set[str]:
+    """The nodes that descend only from shapes and small constants, or only handle indices."""
+    graph, found = subgraph.skeleton.graph, set()
+    sizes = {
+        "",
+        *(tensor.name for tensor in graph.initializer if tensor.name not in subgraph.weights),
+    }
+    for node in graph.node:
+        has_indices = all(subgraph.element_type(name) in _SIZES for name in node.output)
+        if node.op_type in ("Shape", "Size") or sizes.issuperset(node.input):
+            sizes.update(node.output)
+            found.add(node.name)
+        elif has_indices and node.op_type in _SHAPE_ARITHMETIC:
+            found.add(node.name)
+    return found
 
 
 def _find(written: str, names: Any) -> str | None:

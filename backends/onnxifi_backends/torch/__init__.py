@@ -70,6 +70,11 @@ class Torch(Backend):
             )
             self.precision = "f32"
         self.fp8_products = generation >= (8, 9)
+        if (
+            on_cuda and torch.version.hip
+        ):  # whose generations mean nothing. Older cards have FNUZ, or none
+            architecture = torch.cuda.get_device_properties(self._device).gcnArchName
+            self.fp8_products = architecture.startswith(("gfx95", "gfx12"))
         self.memory = f"torch {self._device}"
         # For each model and precision, the constants that any of its compiled regions still holds.
         self._constants: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()

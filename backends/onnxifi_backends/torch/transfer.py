@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from onnxifi_py import DeviceTensor
 
 HOST = torch.device("cpu")
 _NUMPY = {ours: theirs.numpy() for theirs, ours in DTYPES.items()}
+_GPUS = (2, 10)  # DLPack's numbers for CUDA and ROCm
 _BITS = {1: torch.uint8, 2: torch.int16}  # in which the types that numpy lacks travel
 
 
@@ -29,12 +31,28 @@ def upload(value: Any, device: torch.device) -> Tensor:
             value = torch.from_numpy(array.view(_NUMPY[_BITS[array.itemsize]])).view(dtype)
         else:
             value = torch.from_numpy(array)
-    tensor = value.detach() if isinstance(value, Tensor) else torch.from_dlpack(value)
+    tensor = value.detach() if isinstance(value, Tensor) else _imported(value)
     if (
         device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned()
     ):  # ours, so none refills it
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def _on_gpu_of(value: Any) -> AbstractContextManager[Any]:
+    """DLPack works only on the current device."""
+    kind, index = value.__dlpack_device__()
+    return torch.cuda.device(index) if kind in _GPUS else nullcontext()
+
+
+def _imported(value: Any) -> Tensor:
+    with _on_gpu_of(value):
+        return torch.from_dlpack(value)
+
+
+def _exported(tensor: Tensor, **options: Any) -> Any:
+    with _on_gpu_of(tensor):
+        return tensor.__dlpack__(**options)
 
 
 def download(tensor: Tensor) -> np.ndarray:
@@ -52,4 +70,4 @@ def wrapped(tensor: Tensor) -> DeviceTensor:
     """The tensor as a DeviceTensor."""
     if tensor.dtype not in _NUMPY:
         raise TypeError(f"it is {tensor.dtype}")
-    return DeviceTensor(tensor, _NUMPY[tensor.dtype], tuple(tensor.shape), download)
+    return DeviceTensor(tensor, _NUMPY[tensor.dtype], tuple(tensor.shape), download, _exported)

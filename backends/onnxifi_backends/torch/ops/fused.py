@@ -52,9 +52,9 @@ def _attention(
     if fits and alike and axis in (-1, 3) and scale > 0 and not loses_nan:
         # The fused kernels want each head's features side by side.
         q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, turned_k.mT, v))
-        y = nn.scaled_dot_product_attention(
-            q, k, v, mask if mask is None else mask.expand(shape), scale=scale
-        )
+        if mask is not None:  # the kernel broadcasts the other axes, and would copy expanded ones
+            mask = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, shape[-1])
+        y = nn.scaled_dot_product_attention(q, k, v, mask, scale=scale)
         return y if shut is None or nan_is_zero else y.masked_fill(shut, torch.nan)
     wide = torch.promote_types(q.dtype, torch.float32)
     scores = q.to(wide) @ turned_k.to(wide) * scale
