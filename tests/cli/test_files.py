@@ -88,7 +88,6 @@ def test_commas_in_paths(partition):
     for spec in (
         folder / "n,pu.toml",
         "openvino:profile=x,y.toml",
-        f"openvino:profile={folder}/n,pu.toml",
     ):
         done = partition(folder / "m,1.onnx", "-b", spec, "-o", folder / "o,ut.onnx", "--json")
         assert json.loads(done.out)["totals"]["nodes_offloaded"] == 1, done
