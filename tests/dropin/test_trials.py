@@ -239,6 +239,6 @@ def test_a_stored_plan_loads_without_onnx():
         import sys, pathlib, numpy, onnxifi_py.dropin.referee as r, onnxruntime
         record = eval(open("record").read()) | {"label": ""}
         plan = r.load_plan(record, pathlib.Path("cache"), onnxruntime.SessionOptions(), ())
-        print(plan.run(None, {"x": -numpy.ones(1, "f")})[0], *{"onnx", "networkx"} & {*sys.modules})"""
+        print(plan.run(None, {"x": -numpy.ones(1, "f")})[0], *{"onnx", "networkx", "ml_dtypes"} & {*sys.modules})"""
     )
     assert done.out == "[1.]\n", done

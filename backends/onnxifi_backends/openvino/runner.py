@@ -9,21 +9,29 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import openvino as ov
 
 from onnxifi_backends.openvino.engine import cause, core, with_threads
 from onnxifi_py import DeclinedError, keep_after_fork
 
-_BEYOND_NUMPY: dict[str, Any] = {
-    "bf16": ml_dtypes.bfloat16,
-    "f8e4m3": ml_dtypes.float8_e4m3fn,
-    "f8e5m2": ml_dtypes.float8_e5m2,
-    "i4": ml_dtypes.int4,
-    "u4": ml_dtypes.uint4,
+_BEYOND_NUMPY = {
+    "bf16": "bfloat16",
+    "f8e4m3": "float8_e4m3fn",
+    "f8e5m2": "float8_e5m2",
+    "i4": "int4",
+    "u4": "uint4",
 }
 _LOWEST, _HIGHEST = np.array(-(2**31)), np.array(2**31 - 1)
+
+
+def _numpy_type(kind: Any) -> np.dtype[Any]:
+    """Importing ml_dtypes holds up every thread for a third of a second, so that waits for a need."""
+    if (name := _BEYOND_NUMPY.get(kind.get_type_name())) is None:
+        return np.dtype(kind.to_dtype())
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
 
 
 def _as_float32(array: np.ndarray) -> np.ndarray:
@@ -111,7 +119,7 @@ class Runner:
         self._fixed, self._varying, self._copied = [], [], []
         for index, port in enumerate(compiled.outputs[: self._count]):
             kind = port.get_element_type()
-            dtype = np.dtype(_BEYOND_NUMPY.get(kind.get_type_name()) or kind.to_dtype())
+            dtype = _numpy_type(kind)
             if (source := ports.passed_on[index]) is not None:
                 self._copied.append((index, ports.positions[source], dtype))
             elif port.get_partial_shape().is_static:

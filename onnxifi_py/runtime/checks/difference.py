@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from onnxifi_py import fp8
 from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.model.sizes import why_not_tensor
 from onnxifi_py.wording import percent
@@ -120,7 +119,7 @@ def _in_values(result: np.ndarray, reference: np.ndarray, parts: np.ndarray | No
         if (wrong := odd & (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))).any():
             return _unequal(wrong, "are NaN or infinite on one side only")
         ours[odd] = theirs[odd] = 0
-    if kind in fp8.TYPES.values():
+    if kind.name.startswith("float8_") and "e8m0" not in kind.name:
         return _in_codes(*(_ordinals(array[~odd]) for array in (result, reference)))
     scale = np.abs(theirs).max() or 1.0  # so that squares neither overflow nor vanish
     with np.errstate(over="ignore"):
