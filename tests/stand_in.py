@@ -36,6 +36,6 @@ class Waiting(Backend):
             if wait:
                 time.sleep(wait)
             feed = dict(zip(subgraph.inputs, inputs, strict=True))
-            return [y * factor for y in session.run(None, feed)]
+            return [y * factor if factor != 1 else y for y in session.run(None, feed)]
 
         return run

@@ -67,6 +67,20 @@ def fill(tasks: Sequence[Task], capacities: Sequence[float], most: float = math.
     return ends
 
 
+def out_of_order(tasks: Sequence[Task], costs: Sequence[float], stages: int) -> set[int]:
+    """The cheapest set of tasks without which each, in the given order, has a stage that may run it."""
+    total, history = np.zeros(stages), []
+    bound = [place for place, task in enumerate(tasks) if task.stages != EVERYWHERE]
+    for place in bound:
+        barred = np.array([not tasks[place].stages >> stage & 1 for stage in range(stages)])
+        history.append(total := np.minimum.accumulate(total) + costs[place] * barred)
+    found, stage = set(), stages - 1
+    for place, total in zip(reversed(bound), reversed(history), strict=True):
+        if not tasks[place].stages >> (stage := int(total[: stage + 1].argmin())) & 1:
+            found.add(place)
+    return found
+
+
 def _least_slowest(tasks: Sequence[Task], capacities: Sequence[float]) -> list[int] | None:
     """Bisection on the work of the slowest stage. To fill each stage is best for any one bound."""
     best = fill(tasks, capacities)
@@ -154,9 +168,10 @@ def _best_prefixes(
         slowest = np.maximum(slowest[:, None], possible(stage)).min(0)
     if slowest[-1] == np.inf:
         return None
-    price = widths[None] + (work == 0) * (1 + len(capacities) * widths.max())
-    cost, choices = start, []
-    for stage in range(len(capacities)):
+    cost, choices, last = start, [], len(capacities)
+    for stage in range(last):
+        # An empty stage costs more than all the traffic, and an early one more than a late one.
+        price = widths[None] + (work == 0) * (1 + last * widths.max()) * (last**2 + last - stage)
         ways = np.where(possible(stage) <= slowest[-1] * (1 + 1e-9), cost[:, None] + price, np.inf)
         choices.append(ways.argmin(0))
         cost = ways.min(0)

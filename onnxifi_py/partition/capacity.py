@@ -11,7 +11,7 @@ from onnxifi_py.model.index import Model, Node, in_order
 from onnxifi_py.partition.steering import Bounds
 from onnxifi_py.regions.grouping import Group
 
-NO_ROOM = Refusal("its weights do not fit in the device's capacity", Code.CAPACITY)
+NO_ROOM = Refusal("it comes past the device's capacity for weights", Code.CAPACITY)
 
 
 class Room:

@@ -147,7 +147,14 @@ class Planner:
 
     @cached_property
     def _staged(self) -> Staged:
-        return staged(self)
+        """The user's bounds on regions hold for their parts too."""
+        groups, refusals = staged(self)
+        kinds = {group[0]: self.job.stages[stage].kind for stage, group in groups}
+        self._drop_groups(
+            parts := Placement([group for _, group in groups], kinds), self.job.steering.bounds
+        )
+        refusals |= {node: reasons[0] for node, reasons in parts.refusals.items()}
+        return Staged([each for each in groups if each[1][0] not in parts.refusals], refusals)
 
     @property
     def refusals(self) -> dict[Node, list[Refusal]]:

@@ -8,15 +8,17 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from onnxifi_py.backend.handle import Handle
-from onnxifi_py.backend.refusal import Refusal
+from onnxifi_py.backend.refusal import Code, Refusal
 from onnxifi_py.model.costs import Costs
 from onnxifi_py.model.index import Node, in_order
-from onnxifi_py.partition.balance import EVERYWHERE, Task, balance, fill
+from onnxifi_py.partition.balance import EVERYWHERE, Task, balance, fill, out_of_order
 from onnxifi_py.partition.capacity import NO_ROOM, weights_of
 from onnxifi_py.regions.grouping import Group
 
 if TYPE_CHECKING:
     from onnxifi_py.partition.planner import Planner
+
+_OUT_OF_ORDER = Refusal("the stages that may take it come too early or too late", Code.STEERED)
 
 
 class Device(NamedTuple):
@@ -57,12 +59,14 @@ def staged(planner: Planner) -> Staged:
     ]
     offloaded = [[node for node in nodes if node in numbers] for nodes in offloaded]
     tasks = _tasks(planner, atoms, offloaded)
-    stages = _placed(tasks, [device.backend.settings.capacity for device in devices])
+    pins = planner.job.steering.pinned
+    pinned = {place for place, nodes in enumerate(offloaded) if any(n.name in pins for n in nodes)}
+    stages = _placed(tasks, [device.backend.settings.capacity for device in devices], pinned)
     parts: dict[tuple[int, int], list[Node]] = {}
     refusals: dict[Node, Refusal] = {}
     for nodes, task, stage in zip(offloaded, tasks, stages, strict=True):
         if stage is None or not task.stages >> stage & 1:
-            refusals |= dict.fromkeys(nodes, _why_not(planner, nodes, stage))
+            refusals |= dict.fromkeys(nodes, NO_ROOM if stage is None else _OUT_OF_ORDER)
         else:
             for node in nodes:
                 parts.setdefault((stage, numbers[node]), []).append(node)
@@ -102,27 +106,27 @@ def _tasks(planner: Planner, atoms: Sequence[Group], offloaded: Sequence[Group])
     return tasks
 
 
-def _placed(tasks: Sequence[Task], room: Sequence[float | None]) -> Sequence[int | None]:
-    """If no way keeps every rule, a stage may hold nodes that it lacks. Then the last may not fit."""
+def _placed(
+    tasks: Sequence[Task], room: Sequence[float | None], pinned: set[int]
+) -> Sequence[int | None]:
+    """If no way keeps every rule, the least work is given up that is out of order. Then the last may not fit."""
     capacities = [math.inf if size is None else size for size in room]
     too_large = {n for n, task in enumerate(tasks) if sum(task.weights.values()) > max(capacities)}
     if too_large:
         tasks = [Task(0, {}, t.results) if n in too_large else t for n, t in enumerate(tasks)]
     found: Sequence[int | None] | None = balance(tasks, capacities)
     if found is None:
-        tasks = [task._replace(stages=EVERYWHERE) for task in tasks]
+        whole = sum(task.work for task in tasks)
+        costs = [task.work + whole * (place in pinned) for place, task in enumerate(tasks)]
+        lost = out_of_order(tasks, costs, len(capacities))
+        tasks = [
+            t._replace(work=0, stages=EVERYWHERE) if n in lost else t for n, t in enumerate(tasks)
+        ]
         found = balance(tasks, capacities)
     if found is None:
         ends = fill(tasks, capacities)
         found = [bisect_right(ends, n) if n < ends[-1] else None for n in range(len(tasks))]
     return [None if place in too_large else stage for place, stage in enumerate(found)]
-
-
-def _why_not(planner: Planner, nodes: Group, stage: int | None) -> Refusal:
-    if stage is None:
-        return NO_ROOM
-    claims = planner.claims[planner.job.stages[stage].kind]
-    return next(filter(None, map(claims.why_not, nodes)), NO_ROOM)
 
 
 def _regrouped(

@@ -96,7 +96,10 @@ def job_of(graph: Source, backends: Sequence[Handle], options: Options) -> Job:
     )
     done = Applied.grouped(("simplify", node) for node in gone)
     if stages and "columns" in allowed:
-        room = max(each.settings.capacity or math.inf for each in given)
+        room = (
+            max(math.inf if (c := each.settings.capacity) is None else c for each in given)
+            or math.inf
+        )
         simple, divided = by_columns(simple, stages, room, steering.leaves_free)
         done += Applied.grouped(("columns", node) for node in divided)
     return Job(

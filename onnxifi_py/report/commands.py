@@ -110,7 +110,7 @@ def split_report(manifest: Mapping[str, Any], folder: str) -> str:
     rows = [
         (
             p["file"],
-            printable(p["backend"], 22),
+            printable(p["device"], 22),
             p["nodes"],
             p["opset"],
             printable(p["first_node"] or "", 28),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -57,7 +58,9 @@ class Flights:
             self._places.release()
 
     def wait(self) -> None:
-        """Until the jobs that have been started are done, apart from the caller's own."""
-        for thread in self._threads.copy() - {threading.current_thread()}:
-            if thread.is_alive():
-                thread.join()
+        """Until all jobs are done, with those that they start. A job waits for none, or two could for each other."""
+        while threading.current_thread() not in (threads := self._threads.copy()) and threads:
+            for thread in threads:
+                with contextlib.suppress(RuntimeError):  # it is about to start
+                    thread.join()
+                    self._threads.discard(thread)  # which it has not done itself if we were forked

@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -162,6 +163,8 @@ def test_a_cache_never_leaves_the_device_not_even_between_regions():
     )
     past, expected = torch.zeros(0, 4, device=DEVICE), [None, np.zeros((0, 4), np.float32)]
     fetched, numpy = set(), torch.Tensor.numpy
+    for thread in (each for each in threading.enumerate() if each.name == "onnxifi"):
+        thread.join()  # an earlier test's compile would be counted too
     with mock.patch.object(torch.Tensor, "numpy", lambda t: fetched.add(t.shape) or numpy(t)):
         for step in range(5):
             y, past = session.run(None, {"x": normal(1, 4, seed=step), "past": past})

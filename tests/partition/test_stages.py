@@ -266,8 +266,8 @@ def test_a_callback_may_begin_the_next_run():
         session.run_async(None, {"x": outputs[0]}, again, left - 1) if left else done.set()
 
     again([X], 5, "")
-    assert done.wait(30)
     session.close()
+    assert done.is_set()
     assert [region["runs"] for region in session.stats()["regions"]] == [5, 5]
 
 
@@ -283,3 +283,16 @@ def test_real_models_in_four_even_stages(name):
         < 1e-4
     )
     assert [region["runs"] for region in session.stats()["regions"]] == [1] * 4
+
+
+def test_one_node_that_is_out_of_order_costs_only_itself():
+    devices = [Waiting(ops="Neg"), Waiting("1", ops="Abs")]
+    part = transform(chain("Abs", *["Neg"] * 6), devices, stages=2)
+    assert [left.node for left in part.fallback] == ["n0"]
+    with pytest.raises(OnnxifiError, match="too early or too late"):
+        transform(chain("Neg", "Neg"), SPEC, stages=2, pin={"n0": "waiting#1", "n1": "waiting#0"})
+
+
+def test_the_first_stages_are_used_first_and_bounds_hold_for_their_regions():
+    assert [region.stage for region in transform(products(*"ab"), SPEC, stages=4).regions] == [0, 1]
+    assert len(transform(products(*"abcd"), SPEC, stages=4, keep_regions=3).regions) == 3

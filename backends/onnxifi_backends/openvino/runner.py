@@ -25,7 +25,7 @@ _BEYOND_NUMPY = {
 _LOWEST, _HIGHEST = np.array(-(2**31)), np.array(2**31 - 1)
 
 
-def _numpy_type(kind: Any) -> np.dtype[Any]:
+def _numpy_type(kind: Any) -> Any:
     """Importing ml_dtypes holds up every thread for a third of a second, so that waits for a need."""
     if (name := _BEYOND_NUMPY.get(kind.get_type_name())) is None:
         return np.dtype(kind.to_dtype())

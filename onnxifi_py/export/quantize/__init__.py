@@ -71,5 +71,7 @@ def quantize(
             f"int{bits} covers activations, whose scales need real inputs. Give --inputs."
         )
     tolerance = None if tolerance is None else checked_tolerance(tolerance)
+    if options.get("stages"):
+        raise OnnxifiError("quantize makes no stages. Quantise first, and then cut the result.")
     job = job_of(graph, backends, options)
     return to_integers(job, samples_of(job.model, inputs), bits, tolerance)
