@@ -85,8 +85,11 @@ def speed_over_plain(session: Session, feed: Feed, custom_ops: Libraries = ()) -
     """A quick figure: the session's speed over that of its uncut model on onnxruntime."""
     plain = Session(session.source, custom_ops=custom_ops)
     warm_up(session, [feed])
-    times = race({each: partial(each.run, None, feed) for each in (plain, session)}, 0.6)
-    return times[plain].median / times[session].median
+    for seconds in (0.6, 3):  # a short timing is too noisy to be the last word on a loss
+        times = race({each: partial(each.run, None, feed) for each in (plain, session)}, seconds)
+        if (speed := times[plain].median / times[session].median) >= 1 or speed < 0.5:
+            break
+    return speed
 
 
 def warm_up(session: Session, samples: Sequence[Feed]) -> None:
