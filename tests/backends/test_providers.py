@@ -124,3 +124,22 @@ def test_session_may_take_the_place_of_onnxruntimes_own(monkeypatch):
     session = onnxruntime.InferenceSession(chain("Neg").SerializeToString())
     assert_same(session.run(None, {"x": X}), [-X])
     assert isinstance(session.program.steps[0].run._run.unguarded, runner.Runner)
+
+
+@pytest.mark.slow
+def test_webgpu_keeps_arithmetic_on_sizes_in_its_regions_on_both_sides_of_a_cut():
+    plugin = pytest.importorskip("onnxruntime_ep_webgpu")
+    spec = f"onnxruntime:provider=WebGpu,library={plugin.get_library_path()}"
+    model = parse("""g (float[N, M] x) => (float[N, M] y) {
+        one = Constant <value = int64 {1}> ()
+        shape = Shape(x) columns = Gather(shape, one) real = Cast <to = 1> (columns)
+        root = Sqrt(real) scaled = Div(x, root)
+        [cut] found = NonZero(scaled) sizes = Shape(found) count = Gather(sizes, one)
+        share = Cast <to = 1> (count) factor = Reciprocal(share) y = Mul(scaled, factor) }""")
+    part = transform(model, spec, strict=True)
+    assert [left.node for left in part.fallback] == ["cut"]
+    session, x = Session(part, strict=True), normal(3, 4)
+    assert_same(session.run(None, {"x": x}), [x / 2 / 12])
+    assert all(region["runs"] for region in session.stats()["regions"])
+    left = {each.op for each in transform(corpus.path("piper"), spec).fallback}
+    assert left.isdisjoint({"Shape", "Gather", "Unsqueeze", "Concat", "ConstantOfShape"})

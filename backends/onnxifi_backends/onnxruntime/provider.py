@@ -47,7 +47,8 @@ _OWN_KERNELS = tuple(f"{name}{_SUFFIX}" for name in ("CUDA", "ROCM", "Dml", "Web
 MEMORIES = dict.fromkeys(("CUDA", "Tensorrt", "NvTensorRTRTX", "ROCM", "MIGraphX"), "cuda")
 MEMORIES |= {"WebGpu": "webgpu"}
 _SHAPE_ARITHMETIC = frozenset(
-    "Add Cast Concat Div Equal Gather Mul Reshape Slice Split Squeeze Sub Unsqueeze Where".split()
+    """Add Cast Concat Div Equal Gather Mul Reshape Slice Split Squeeze Sub Transpose Unsqueeze
+    Where""".split()
 )
 _SIZES = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
 _registered: set[str] = set()
@@ -150,8 +151,10 @@ class Provider:
             node for share in shares if share.ep_name != self.name for node in share.get_nodes()
         ]
         originals = {node.name: node for node in subgraph.skeleton.graph.node}
-        if self.name in _OWN_KERNELS and any(share.ep_name == self.name for share in shares):
+        if self.name in _OWN_KERNELS:
             excused = _size_arithmetic(subgraph)
+            made = (node for node in passed if node.name not in originals)  # by the optimiser
+            excused.update(node.name for node in made if node.op_type in _SHAPE_ARITHMETIC)
             passed = [node for node in passed if node.name not in excused]
         reason = f"{self.name.removesuffix(_SUFFIX)} leaves it to the CPU"
         named = {node.name: reason for node in passed if node.name in originals}
@@ -159,11 +162,15 @@ class Provider:
 
 
 def _size_arithmetic(subgraph: Subgraph) -> set[str]:
-    """The nodes that descend only from shapes and small constants, or only handle indices."""
+    """The nodes that descend only from shapes and small constants, or only handle indices.
+
+    A shape that has crossed a cut is known by its type: a few int64s.
+    """
     graph, found = subgraph.skeleton.graph, set()
     sizes = {
         "",
         *(tensor.name for tensor in graph.initializer if tensor.name not in subgraph.weights),
+        *(name for name in subgraph.inputs if _may_be_a_shape(subgraph, name)),
     }
     for node in graph.node:
         has_indices = all(subgraph.element_type(name) in _SIZES for name in node.output)
@@ -173,6 +180,12 @@ def _size_arithmetic(subgraph: Subgraph) -> set[str]:
         elif has_indices and node.op_type in _SHAPE_ARITHMETIC:
             found.add(node.name)
     return found
+
+
+def _may_be_a_shape(subgraph: Subgraph, name: str) -> bool:
+    shape = subgraph.shape(name)
+    is_short = shape == () or shape in [(rank,) for rank in range(1, 9)]
+    return is_short and subgraph.element_type(name) == onnx.TensorProto.INT64
 
 
 def _find(written: str, names: Any) -> str | None:
