@@ -149,14 +149,14 @@ def _run_onnx(
     return types
 
 
-def to_ir(model: Model, types: Types) -> ir.Model:
+def to_ir(model: Model, types: Types, *, inner_types: bool = True) -> ir.Model:
     """The model as onnx-ir objects, less the maps that onnx-ir cannot hold."""
     probe, graphs = bare(model)
     for graph in graphs:
         graph.ClearField("value_info")
         for value in graph.input:
             value.type.CopyFrom(types.get(value.name, value.type))
-    _declare(graphs, types)
+    _declare(graphs, types if inner_types else {})
     for value in (value for graph in graphs for value in _ports(graph)):
         if not value.type.HasField("tensor_type") and "map_type" in str(value.type):
             value.ClearField("type")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import onnx
@@ -35,20 +35,30 @@ class View:
 
 def lone_values(types: Mapping[str, onnx.TypeProto]) -> Iterator[ir.Value]:
     """A value of each name and type, in no graph."""
-    known: dict[bytes, ir.Value] = {}
     for name, type_ in types.items():
-        if (like := known.get(key := type_.SerializeToString())) is None:
-            like = known[key] = ir.Value()
-            if is_known(type_) and "map(" not in type_text(type_):  # onnx-ir has no maps
-                ir.serde.deserialize_value_info_proto(onnx.ValueInfoProto(type=type_), like)
+        like = _value_of_type(type_.SerializeToString())
         yield ir.Value(name=name, type=like.type, shape=like.shape)
 
 
+@lru_cache(4096)
+def _value_of_type(serialized: bytes) -> ir.Value:
+    """Few types recur in a model, and reading each anew would take as long as reading the nodes."""
+    type_, value = onnx.TypeProto.FromString(serialized), ir.Value()
+    if is_known(type_) and "map(" not in type_text(type_):  # onnx-ir has no maps
+        ir.serde.deserialize_value_info_proto(onnx.ValueInfoProto(type=type_), value)
+    return value
+
+
 def _nodes(model: Model, evaluate: Evaluate) -> dict[str, ir.Node]:
-    nodes = {}
-    for node in to_ir(model, model.types).graph.all_nodes():
+    nodes, types = {}, model.types
+    graph = to_ir(model, types, inner_types=False).graph
+    for node in graph.all_nodes() if len(model.nodes) > len(graph) else graph:
         nodes[str(node.name)] = node
         node.version = model.opsets.get(node.domain)
+        for value in node.outputs:
+            if (type_ := types.get(str(value.name))) is not None:
+                like = _value_of_type(type_.SerializeToString())
+                value.type, value.shape = like.type, like.shape
         for value in filter(None, node.inputs):
             name = str(value.name)
             if name in model.constants and not isinstance(

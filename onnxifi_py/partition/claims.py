@@ -174,7 +174,7 @@ class Claims:
         Those that compute a setting, such as a shape or TopK's K, do not: compilers want it stored.
         """
         chain = self.model.weight_chain(reads_of(members))
-        wanted = (node for node in chain if node.op == "Constant" or not self._gives_setting(node))
+        wanted = (node for node in chain if node.op == "Constant" or not self.gives_setting(node))
         copies = frozenset(node.name for node in wanted if self.why_not(node) is None)
         off = self._steering.switched_off
         avoided = frozenset(["all"] if "all" in off else [*self._steering.deny, *off])
@@ -188,7 +188,8 @@ class Claims:
         )
         return region.with_members(self.model, members)
 
-    def _gives_setting(self, node: Node) -> bool:
+    def gives_setting(self, node: Node) -> bool:
+        """Whether its results are a few numbers, as a shape is."""
         types = [self.model.types.get(name, UNKNOWN) for name in node.writes]
         return node.op not in DEQUANTIZE and all(
             is_static(type_)

@@ -111,10 +111,12 @@ class Rewriter:
             homes |= dict.fromkeys(draft.refusals, len(planner.claims))
             ops = {op for each in planner.job.rewrites for op in (*each.ops, *each.removes)}
             for claims in planner.claims:
+                futile = () if with_needs else _sizes_on_host(claims, ())
                 lacking = [
                     node
                     for node, home in homes.items()
                     if node.op in ops
+                    and node not in futile
                     and home > claims.device
                     and all(way.option.needs for way in found.get(node, ()))
                     and not claims.is_steered(node)
@@ -156,11 +158,13 @@ class Rewriter:
         return bounded, {node: way for node, way in chosen.items() if node not in bounded.refusals}
 
     def _usable(self, ignored: Collection[Kind]) -> Choice:
+        futile = [_sizes_on_host(each, ignored) if ignored else () for each in self.planner.claims]
         return {
             node: way
             for node, ways in self._options(with_needs=bool(ignored)).items()
             for way in reversed(ways)
             if way.option.needs.issubset(ignored)
+            and node not in futile[way.device]
             and self.planner.claims[way.device].refusals([node, *way.option.covers], ignored)
         }
 
@@ -213,6 +217,20 @@ def _may_help(model: Model, node: Node, refusal: Refusal | None) -> bool:
     if refusal and refusal.code is Code.OPEN_SHAPE:
         return all(is_static(model.types.get(name, UNKNOWN)) for name in node.writes)
     return bool(refusal)
+
+
+def _sizes_on_host(claims: Claims, ignored: Collection[Kind]) -> set[Node]:
+    """The arithmetic on shapes that the backend cannot read. To offload it would join no regions."""
+    model = claims.model
+    shapes = {n for n in model.nodes.values() if n.op == "Shape" and claims.why_not(n, ignored)}
+    if not shapes:
+        return set()
+    found = set(shapes)
+    for node in (node for node in model.nodes.values() if not node.constant):
+        givers = (model.producer.get(name) for name in node.reads if name not in model.constants)
+        if found.issuperset(givers) and claims.gives_setting(node) and claims.why_not(node, ignored):
+            found.add(node)
+    return found - shapes
 
 
 def _granted(chosen: Choice) -> dict[Node, int]:
