@@ -89,3 +89,18 @@ def test_openvino_leaves_a_dynamically_quantised_model_whole():
     part = transform(with_weights(model, codes=CODES))
     assert not part.regions
     assert "dynamically quantised" in reasons(part)["first"]
+
+
+@pytest.mark.parametrize("step", [2, 0.25, 0.01])
+def test_a_result_may_have_finer_steps_than_the_sum_that_gives_it(step):
+    draw = np.random.default_rng(0)
+    model = parse(f"""g (float[3,14] x) => (float[3,300] y)
+        <float s = {{{step}}}, float fine = {{0.0213}}, int8 z = {{10}}, int8 zero = {{0}}> {{
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) w = DequantizeLinear(codes, s, zero)
+        p = MatMul(d, w) r = QuantizeLinear(p, fine, zero) y = DequantizeLinear(r, fine, zero) }}""")
+    codes, x = draw.integers(-127, 128, (14, 300)), draw.integers(-2, 3, (3, 14))
+    session = Session(transform(with_weights(model, codes=codes.astype(np.int8))), strict=True)
+    (y,) = session.run(None, {"x": (x * step).astype(np.float32)})
+    right = np.clip(np.round(x @ codes * step * step / 0.0213), -128, 127)
+    assert (np.round(y / 0.0213) == right).all()
+    assert counts(session) == [(1, 0)]

@@ -141,12 +141,19 @@ class Lowering:
 
     def _ends_product(self, node: NodeProto) -> bool:
         """Such a kernel adds the zero point before it rounds. An even one changes no tie, and only
-        a scale that is a power of two makes ties that are more than noise."""
+        a scale that is a power of two makes ties that are more than noise.
+
+        It also moves its input's zero point into the bounds of the result, which loses their digits
+        unless a step of the result spans several of the sum.
+        """
         if node.input[0] not in self._products or not self._is_per_tensor(node):
             return False
         scale, point = (self._scalar(node, position) for position in (1, 2))
         is_byte = self._subgraph.element_type(node.output[0]) in _BYTES
-        return is_byte and (point % 2 == 0 or math.frexp(scale)[0] != 0.5)
+        data, weights = (self._givers[name] for name in self._givers[node.input[0]].input[:2])
+        steps = self._numbers(weights, 1)
+        is_coarse = steps is not None and 8 * self._scalar(data, 1) * abs(steps).max() <= scale
+        return is_byte and bool(is_coarse) and (point % 2 == 0 or math.frexp(scale)[0] != 0.5)
 
     def _add(self, op: str, *operands: Any, gives: str = "", **attributes: Any) -> str:
         names = [
