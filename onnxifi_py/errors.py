@@ -56,6 +56,8 @@ def gist(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"it called sys.exit({error.code!r})"
     said = f"{error.problem}." if isinstance(error, BackendError) else str(error)
+    if isinstance(error, KeyError):  # whose text is only the key
+        said = f"KeyError: {said}"
     text = " ".join(said.split()) or type(error).__name__
     return text if len(text) <= 400 else f"{text[:150]} ... {text[-240:]}"
 

@@ -1,6 +1,6 @@
 """Small helpers for text that people read."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich.cells import cell_len
 
@@ -45,3 +45,16 @@ def scaled(number: float, unit: str) -> str:
             break
         number /= 1000
     return f"{number:.3g} {prefix}{unit}"
+
+
+def option_words(options: Mapping[str, str]) -> list[str]:
+    """A backend's options in short. A number alone would mean nothing.
+
+    >>> option_words({"device": "CPU", "fast": "True", "slow": "false", "arch": "68"})
+    ['CPU', 'fast', 'arch=68']
+    """
+    return [
+        key if value.lower() == "true" else f"{key}={value}" if value.isdigit() else value
+        for key, value in options.items()
+        if value.lower() != "false"
+    ]

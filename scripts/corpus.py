@@ -207,7 +207,7 @@ MODELS = {
 }
 
 
-def _cached(target: Path, make: Callable[[Path], None]) -> Path:
+def cached(target: Path, make: Callable[[Path], None]) -> Path:
     if not target.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         draft = target.with_suffix(f".{os.getpid()}{target.suffix}")
@@ -218,7 +218,7 @@ def _cached(target: Path, make: Callable[[Path], None]) -> Path:
 
 def path(name: str) -> Path:
     """The model's file, fetched on first use."""
-    return _cached(CACHE / f"{name}.onnx", MODELS[name].fetch)
+    return cached(CACHE / f"{name}.onnx", MODELS[name].fetch)
 
 
 def sample(name: str, index: int = 0) -> Feed:
@@ -228,7 +228,7 @@ def sample(name: str, index: int = 0) -> Feed:
         arrays: dict[str, Any] = MODELS[name].sample(index)
         np.savez(target, **arrays)
 
-    with np.load(_cached(CACHE / f"{name}.{index}.npz", make)) as stored:
+    with np.load(cached(CACHE / f"{name}.{index}.npz", make)) as stored:
         return dict(stored)
 
 

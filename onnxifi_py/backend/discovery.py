@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxifi_py.backend.contract import Backend
+from onnxifi_py.backend.external import ExternalBackend
 from onnxifi_py.backend.handle import LAYOUT, Handle
 from onnxifi_py.backend.isolated import WorkerHandle
 from onnxifi_py.backend.remote import RemoteHandle
@@ -203,7 +204,10 @@ def _is_profile(cls: type[Backend]) -> bool:
 def _configured(handle: Handle, given: Mapping[str, Any]) -> Handle:
     """A handle in this process, with these settings over its own."""
     profile = handle_of(given[PROFILE]) if PROFILE in given else handle.profile
-    return Handle(handle.plugin, profile, handle.recipe, handle.settings.updated(given))
+    handle = Handle(handle.plugin, profile, handle.recipe, handle.settings.updated(given))
+    if isinstance(handle.plugin, ExternalBackend):
+        handle.plugin.worker.call(None)  # or a missing SDK would pass for a fault of each node
+    return handle
 
 
 def candidates(without: Collection[str] = ()) -> list[Handle]:

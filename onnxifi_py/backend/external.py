@@ -30,19 +30,24 @@ class ExternalBackend(Backend):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "worker"}
 
+    @property
+    def engine_path(self) -> Path:
+        """Where the engine's half is."""
+        if (path := Path(self.engine)).is_absolute():
+            return path
+        owner = next((c for c in type(self).__mro__ if "engine" in vars(c)), type(self))
+        return Path(inspect.getfile(owner)).absolute().parent / path
+
     @cached_property
     def worker(self) -> Worker:
         """It starts on first use."""
-        path = Path(self.engine)
-        if not path.is_absolute():
-            owner = next((c for c in type(self).__mro__ if "engine" in vars(c)), type(self))
-            path = Path(inspect.getfile(owner)).absolute().parent / path
-        worker = Worker(str(path), self.python, self.timeout)
+        worker = Worker(str(self.engine_path), self.python, self.timeout)
         try:
             worker.call(None)
         except RuntimeError as error:
-            where = self.python or "this Python. Name another with the option python=PATH"
-            raise OnnxifiError(f"{path.name} fails with {gist(error)!r} in {where}.") from None
+            hint = "" if self.python else " Name another with the option python=PATH."
+            problem = f"{self.engine_path.name} cannot start in {self.python or 'this Python'}"
+            raise OnnxifiError(f"{problem}: {gist(error).rstrip('.')}.{hint}") from None
         return worker
 
     def call(self, function: str, *arguments: Any) -> Any:

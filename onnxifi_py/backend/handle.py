@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy, deepcopy
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -26,6 +27,7 @@ from onnxifi_py.model.inference import Types
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.model.view import View, lone_values
 from onnxifi_py.rewrite.rule import Rewrite
+from onnxifi_py.wording import option_words
 
 T = TypeVar("T")
 LAYOUT = "port_layout"  # the option by which a region records that
@@ -103,8 +105,7 @@ class Handle:
     @property
     def label(self) -> str:
         """Its name and options, for people."""
-        words = (key if value == "true" else value for key, value in self.options.items())
-        return " ".join((self.name, *words))
+        return " ".join((self.name, *option_words(self.options)))
 
     @property
     def is_reduced_precision(self) -> bool:
@@ -210,13 +211,22 @@ class Handle:
 
     def precompile(self, subgraph: Subgraph) -> dict[str, bytes]:
         """The device's files for the region, by suffix. Raises whatever the plugin raises."""
-        return {suffix: bytes(data) for suffix, data in self.plugin.precompile(subgraph).items()}
+        files: object = self.plugin.precompile(subgraph)
+        if not isinstance(files, Mapping) or any(isinstance(data, str) for data in files.values()):
+            raise TypeError("precompile() must return a dict from suffix to bytes")
+        for suffix in files:
+            if not re.fullmatch(r"(\.[\w-]+)+", suffix) or suffix.lower().startswith(".onnx"):
+                raise ValueError(f"{suffix!r} cannot be a file's suffix. Give one such as '.bin'")
+        return {suffix: bytes(data) for suffix, data in files.items()}
 
     def fingerprint(self) -> str | None:
         """All that an executable depends on beside its subgraph. None if it cannot be cached."""
         if (own := self.plugin.fingerprint()) is None:
             return None
         code = [_code_digest(cls.__module__) for cls in type(self.plugin).__mro__]
+        if isinstance(self.plugin, ExternalBackend):
+            beside = self.plugin.engine_path.parent.glob("*.py")  # which it may import
+            code += _digest({self.plugin.engine_path, *beside}), str(self.plugin.python).encode()
         return repr((code, self.name, self.options, own))
 
     def adopt(self, tensor: Any) -> DeviceTensor:
@@ -286,5 +296,8 @@ def _code_digest(module: str) -> bytes:
     if not (file := getattr(found, "__file__", None)):
         return b""
     in_package = bool(getattr(found, "__package__", None))
-    files = sorted(Path(file).parent.rglob("*.py")) if in_package else [Path(file)]
-    return xxhash.xxh3_128_digest(b"".join(path.read_bytes() for path in files))
+    return _digest(Path(file).parent.rglob("*.py") if in_package else [Path(file)])
+
+
+def _digest(files: Iterable[Path]) -> bytes:
+    return xxhash.xxh3_128_digest(b"".join(path.read_bytes() for path in sorted(files)))

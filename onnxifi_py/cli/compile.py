@@ -27,6 +27,7 @@ def compile_(
     """Write one file with precompiled regions, for onnxruntime with the vendor's provider."""
     from onnxifi_py.export.compile import compile_model
     from onnxifi_py.model.atomic import check_target
+    from onnxifi_py.partition.result import Partition
     from onnxifi_py.report.commands import compile_report
     from onnxifi_py.report.text import partition_report
 
@@ -34,7 +35,7 @@ def compile_(
     output = output or Path(f"{path.stem}.compiled.onnx")
     check_target(output, [path, *(inputs or ())])
     part = cut_options.partitioned(path)
-    if not (as_json or isinstance(part, Path)):
+    if isinstance(part, Partition) and not as_json:
         print(f"{partition_report(part, path.name)}\n")
     result = compile_model(part, output, samples, tolerance=tolerance, embed=embed)
     if as_json:

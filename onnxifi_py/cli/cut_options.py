@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -19,6 +20,7 @@ from onnxifi_py.partition.options import FLAGS, Flag
 
 if TYPE_CHECKING:
     from onnxifi_py.partition.result import Partition
+    from onnxifi_py.regions.partitioned import PartitionedModel
 
 _Many = list[str] | None
 _TYPES = {"switch": bool, "count": int | None, "amount": str | None}  # the others repeat
@@ -26,6 +28,7 @@ _BACKEND_HELP = (
     "A backend (name, name:key=value, a profile's path, module:Class). Repeat it in order of "
     "preference. Default: openvino."
 )
+_STEERS = re.compile(r"[:,]\s*(profile|capacity)\s*=")
 _FLAGS = {"backend": Flag("words", "SPEC", _BACKEND_HELP), **FLAGS}
 
 
@@ -60,12 +63,31 @@ class CutOptions:
             options["backend"] = handles_of(specs, distrust=STARTING, copies=stages)
         return transform(path, **options)
 
-    def partitioned(self, path: Path, *, isolate: bool = False) -> Partition | Path:
-        """A file that is partitioned already stays as it is, unless an option says otherwise."""
+    def partitioned(
+        self, path: Path, *, isolate: bool = False, ignoring: Collection[str] = ()
+    ) -> PartitionedModel:
+        """A file that is partitioned already keeps its cut, unless an option bears on that."""
+        from onnxifi_py.backend.discovery import handles_of
+        from onnxifi_py.measure.verify import STARTING
         from onnxifi_py.model.read import is_partitioned
+        from onnxifi_py.regions.partitioned import load
+        from onnxifi_py.runtime.assignment import copies_wanted, on_its_own
 
-        as_it_is = self.given.keys() <= {"strict"} and is_partitioned(path)
-        return path if as_it_is else self.transform(path, isolate=isolate)
+        if not is_partitioned(path):
+            return self.transform(path, isolate=isolate)
+        specs, others = self.given.get("backend", ()), self.given.keys() - {"strict", *ignoring}
+        if others <= {"backend"} and not any(map(_STEERS.search, specs)):
+            part = load(path, has_custom_ops=True)
+            if not specs:
+                return part
+            given = handles_of(
+                specs, distrust=STARTING if isolate else 0, copies=copies_wanted(part)
+            )
+            if kept := on_its_own(part, given):
+                return kept
+        flags = ", ".join(_spellings(name)[-1] for name in sorted(others))
+        print(f"The file's cut is set aside, and made anew for {flags}.", file=sys.stderr)
+        return self.transform(path, isolate=isolate)
 
 
 def _parsed(name: str, value: Any) -> Any:

@@ -34,12 +34,13 @@ def run(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run a model once. One that is not partitioned yet, or given -b and the like, is cut first."""
+    """Run a model once. One that is not partitioned yet is cut first."""
     from onnxifi_py.measure.bench import speed_over_plain
     from onnxifi_py.measure.verify import verify
     from onnxifi_py.model.arrays import write_arrays
     from onnxifi_py.model.atomic import check_target
-    from onnxifi_py.model.read import is_compiled, is_partitioned
+    from onnxifi_py.model.read import is_compiled
+    from onnxifi_py.partition.result import Partition
     from onnxifi_py.report.commands import run_report, slower_report, verify_report
     from onnxifi_py.report.text import partition_report
     from onnxifi_py.runtime.feeds import generate, samples_of
@@ -50,15 +51,15 @@ def run(
     for target in filter(None, (output, save)):
         check_target(target, protected)
     given = read_samples([inputs] if inputs else None)
-    # For a partitioned file, --shape only says what to generate.
-    as_it_is = is_partitioned(path) and not cut_options.given.keys() - {"shapes", "strict"}
     backends = cut_options.given.get("backend", ()) if is_compiled(path) else None
     if backends is not None and check:
         raise OnnxifiError(
             "The fallback cannot run a compiled file. Give --inputs when you compile it."
         )
-    part = None if as_it_is or backends is not None else cut_options.transform(path)
-    feeds = [generate(part.source, {})] if part and given is None else given  # refuses a huge shape
+    # For a partitioned file, --shape only says what to generate.
+    part = cut_options.partitioned(path, ignoring=["shapes"]) if backends is None else None
+    cut = part if isinstance(part, Partition) else None
+    feeds = [generate(cut.source, {})] if cut and given is None else given  # refuses a huge shape
     # Under --strict the session's own check would end the command before --check could report.
     mode = check_runs or ("never" if check and cut_options.strict else "first")
     shared: dict[str, Any] = {"custom_ops": custom_ops or (), "tolerance": tolerance}
@@ -93,7 +94,7 @@ def run(
             summary | ({"check": verdict.to_dict(), "speedup": speed} if verdict else {})
         )
     else:
-        print(f"{partition_report(part, path.name)}\n\n" if part else "", end="")
+        print(f"{partition_report(cut, path.name)}\n\n" if cut else "", end="")
         print(run_report(summary, generated=given is None))
         for written in filter(None, (output, save)):
             print(f"Wrote {written}")

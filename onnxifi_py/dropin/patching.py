@@ -46,7 +46,10 @@ class patch:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Sessions that were made meanwhile go on as they are."""
+        self.undo()
+
+    def undo(self) -> None:
+        """Put onnxruntime's class back. Sessions that were made meanwhile go on as they are."""
         for names, name in (*self._places, *_places(set(sys.modules) - self._modules, self._new)):
             names[name] = self._old
 

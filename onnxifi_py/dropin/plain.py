@@ -13,6 +13,7 @@ from onnxifi_py.forking import delays_fork, keep_after_fork
 
 Stock = InferenceSession  # which `patch` leaves alone here
 Stamps = Mapping[str, list[int]]
+PORTABLE = 2  # the first numbers of a stamp, which a copy in another container has too
 
 
 def stamp(path: str) -> list[int]:
@@ -21,12 +22,12 @@ def stamp(path: str) -> list[int]:
         status = os.stat(path)
     except OSError:
         return []
-    return [status.st_size, status.st_mtime_ns]
+    return [status.st_size, status.st_mtime_ns, status.st_ino]
 
 
 def are_intact(stamps: Stamps) -> bool:
     """Whether the files are still as they were."""
-    return all(stamp(path) == earlier for path, earlier in stamps.items())
+    return all(stamp(path)[: len(earlier)] == earlier for path, earlier in stamps.items())
 
 
 class Plain:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
 from onnxifi_py.cache_folder import cache_folder
 from onnxifi_py.dropin import trial_host
@@ -18,6 +18,7 @@ from onnxifi_py.dropin.duel import Duel
 from onnxifi_py.dropin.plain import are_intact
 from onnxifi_py.dropin.plan import Plan, load_plan
 from onnxifi_py.dropin.probe import replaces_weights
+from onnxifi_py.dropin.switch import Switch, log
 from onnxifi_py.dropin.verdicts import NOISY, Verdict, Verdicts
 from onnxifi_py.errors import WorkerError, gist
 from onnxifi_py.forking import delays_fork, in_forked_child
@@ -25,12 +26,10 @@ from onnxifi_py.runtime.checks.difference import difference, worst
 from onnxifi_py.runtime.store import Mapped, make_private
 from onnxifi_py.worker.worker import Worker
 
-if TYPE_CHECKING:
-    from onnxifi_py.dropin.switch import Switch
-
 _PATIENCE = {False: 600, True: 7200}  # seconds for a trial, by whether it is beside live requests
 _LOCK = "trial.lock"
 _POLL = 0.1  # seconds
+_CHANGED = "the model's file has changed or gone since it was loaded"
 _COMPARED = 4  # samples, before a plan answers anyone
 _turn = [threading.Lock()]  # a file's lock keeps out only other processes
 
@@ -72,9 +71,8 @@ class Referee:
     def decide(self, *, live: bool) -> None:
         """Settle the switch, begin a duel, or postpone. A failure is never the service's."""
         try:
-            with self._only_trial():
-                verdict = self._verdicts.find(self._workload, promising_too=live)
-                if verdict and self._act_on(verdict):
+            with self._only_trial() as folder:
+                if self._acts_on_stored(folder, live):
                     return
                 verdict = self._trial(live) | {"workload": self._workload}
                 self._verdicts.add(verdict)
@@ -90,24 +88,33 @@ class Referee:
             if self._scratch:  # what is mapped outlasts it
                 self._scratch.cleanup()
 
+    def _acts_on_stored(self, own: Path, live: bool) -> bool:
+        """A cache that cannot be written may still hold a verdict."""
+        self._open(cache_folder() or own)
+        verdict = self._verdicts.find(self._workload, promising_too=live)
+        if verdict and self._act_on(verdict):
+            return True
+        if self._folder != own:
+            self._open(own)
+        return False
+
     @delays_fork
     def _open(self, folder: Path | None) -> None:
         if not are_intact(self._plain.stamps):
-            raise OSError("the model's file has changed since it was loaded")
+            raise OSError(_CHANGED)
         assert folder
         self._folder = folder
         self._verdicts = Verdicts(folder, self._switch, self._options)
 
     @contextlib.contextmanager
-    def _only_trial(self) -> Iterator[None]:
-        """One runs on a machine at a time. The others wait, and then find its verdict."""
+    def _only_trial(self) -> Iterator[Path]:
+        """One runs on a machine at a time, in this folder. The others wait, and then find its verdict."""
         turn = _turn[0]
         self._wait_until(lambda: turn.acquire(blocking=False))
         try:  # only now, since closing the file would end another thread's lock on it
             with self._lock_file() as lock:
                 self._wait_until(partial(_locks, lock))
-                self._open(Path(lock.name).parent)
-                yield
+                yield Path(lock.name).parent
         finally:
             turn.release()
 
@@ -117,6 +124,7 @@ class Referee:
             if folder := cache_folder():
                 make_private(folder)
                 return (folder / _LOCK).open("a")
+        log.info("The cache is off or cannot be written, so no verdict is kept")
         self._scratch = tempfile.TemporaryDirectory(prefix="onnxifi-")
         return Path(self._scratch.name, _LOCK).open("a")
 
@@ -142,7 +150,7 @@ class Referee:
                 if not self._cancelled.is_set():
                     verdict: Verdict = worker.call("run", request | {"probes": probes})
                     if not are_intact(self._plain.stamps):
-                        raise OSError("the model's file has changed since it was loaded")
+                        raise OSError(_CHANGED)
                     return verdict
             except WorkerError as error:
                 problem = gist(error)
@@ -216,7 +224,7 @@ class Referee:
     def _loaded(self, verdict: Verdict) -> Plan:
         """The plan, once it has given this very session's answers."""
         record, plain = verdict["plan"], self._plain
-        backup = Mapped(self._folder / record["backup"]) if "backup" in record else None
+        backup = Mapped(self._folder / record["backup"])
         probe = bytes(Mapped(self._folder / record["probe"]).data())
         if replaces_weights(self._options, probe):
             raise ValueError("this session's options replace weights")
@@ -232,7 +240,7 @@ class Referee:
                 if not found.is_within(verdict["tolerance"]):
                     raise ValueError(f"it differs from this session: {found}")
         plain.stamps = {**plain.stamps, **verdict["files"]}
-        plain.backup = (lambda: bytes(backup.data())) if backup else None
+        plain.backup = lambda: bytes(backup.data())
         return plan
 
 

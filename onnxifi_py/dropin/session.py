@@ -157,10 +157,9 @@ class InferenceSession(Stock, metaclass=_StandsIn):  # type: ignore[misc]
         """Its `state`, the `engine` that answers and the `reason`, the `trials`, and the `regions`."""
         switch = self._switch
         plan = switch.plan if switch else None
-        has_won = bool(switch and switch.state == "settled")
         return {
             "state": switch.state if switch else "settled",
-            "engine": plan.label if plan and has_won else "onnxruntime",
+            "engine": switch.engine if switch else "onnxruntime",
             "reason": switch.reason if switch else self._why_plain,
             "trials": [dict(each) for each in switch.verdict.get("trials", ())] if switch else [],
             "regions": plan.regions() if plan else [],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -27,6 +28,7 @@ BUSY = 10.0  # seconds of work before a trial, and between two reviews of its wi
 _GLANCE, _IDLE = 0.05, 0.5  # seconds without a request that show a session not to be serving
 _SURE = 1.3  # a speed that no change of workload is likely to undo
 _MOST_DECLINED = 0.25  # of the requests
+log = logging.getLogger("onnxifi_py")
 _switches: weakref.WeakSet[Switch] = weakref.WeakSet()
 
 
@@ -94,7 +96,7 @@ class Switch:
             elif self.state == "watching" and not (self._thread and self._thread.is_alive()):
                 if self.traffic.looks:
                     self._start_trial()
-            elif self.state == "settled" and self.plan:
+            elif self.state == "settled" and self.plan and self.traffic.busy >= self._due:
                 self._review(self.plan)
         finally:
             self._lock.release()
@@ -132,45 +134,59 @@ class Switch:
 
     def _review(self, plan: Plan) -> None:
         """Go back to onnxruntime if the requests are no longer those that the plan won on."""
-        traffic, self.traffic = self.traffic, Traffic(keeps_samples=False)
+        traffic, self.traffic = self.traffic, self.traffic.continued()
         runs, declined = plan.runs - self._counts[0], plan.fallback_runs - self._counts[1]
         self._counts = plan.runs, plan.fallback_runs
-        has_changed = not traffic.workload().is_like(Workload(*self.verdict["workload"]))
+        change = traffic.workload().change_from(Workload(*self.verdict["workload"]))
         if declined > _MOST_DECLINED * (runs + declined):
             self.stay("the winner of the trial declines too many requests")
-        elif has_changed and self.verdict["speed"] < _SURE:
-            self.in_thread(self._watch_again, daemon=False)
+        elif change and self.verdict["speed"] < _SURE:
+            self.in_thread(lambda: self._watch_again(change), daemon=False)
         elif not declined and self.plain.session and not self.plain.is_pinned:
             self.in_thread(self._release, daemon=False)
 
-    def _watch_again(self) -> None:
+    def _watch_again(self, change: str) -> None:
         self.plain.get()
         self.plan, self.traffic, self._due = None, Traffic(), BUSY
-        self.state, self.reason = "watching", "the requests have changed since the trial"
+        self._enter("watching", f"since the trial, {change}")
+
+    def _enter(self, state: str, reason: str) -> None:
+        self.state, self.reason = state, reason
+        source = self.plain.source
+        name = source if isinstance(source, str) else f"A model of {len(source):,} bytes"
+        log.info("%s: %s, on %s: %s", name, state, self.engine, reason)
+
+    @property
+    def engine(self) -> str:
+        """What answers now."""
+        if (plan := self.plan) is None:
+            return "onnxruntime"
+        return f"{plan.label} and onnxruntime" if self.duel else plan.label
 
     def postpone(self, reason: str) -> None:
         """There is no verdict. Try again after three times as long."""
         self.plan = self.duel = None
         self._due = 4 * max(self.traffic.busy, BUSY)
-        self.state, self.reason = "watching", reason
+        self._enter("watching", reason)
 
     def stay(self, reason: str) -> None:
         """Settle on onnxruntime, which then gets the requests directly."""
         self.answer = self.plain.pin().run
         self.plan = self.duel = None
-        self.state, self.reason, self.traffic = "settled", reason, Traffic(keeps_samples=False)
+        self.traffic = Traffic(keeps_samples=False)
+        self._enter("settled", reason)
 
     def compare(self, plan: Plan, duel: Duel) -> None:
         """Let the plan and onnxruntime take turns with the requests."""
         self.duel, self.plan = duel, plan
-        self.state, self.reason = "comparing", f"{plan.label} and onnxruntime are taking turns"
+        self._enter("comparing", "they are taking turns")
 
     def adopt(self, plan: Plan, reason: str) -> None:
         """Settle on the plan, and free onnxruntime."""
-        self.traffic, self._due = Traffic(keeps_samples=False), BUSY
+        self.traffic, self._due = self.traffic.continued(), BUSY
         self._counts = plan.runs, plan.fallback_runs
         self.plan, self.duel = plan, None
-        self.state, self.reason = "settled", reason
+        self._enter("settled", reason)
         self._release()
 
     def _release(self) -> None:
@@ -222,7 +238,7 @@ class Switch:
             self._thread.join()
 
     def _start_trial(self) -> None:
-        self.state, self.reason = "trying", "a worker is trying the candidates"
+        self._enter("trying", "a worker is trying the candidates, for minutes on a busy machine")
         self.in_thread(lambda: self._new_referee().decide(live=True), daemon=True)
 
     def close(self) -> None:

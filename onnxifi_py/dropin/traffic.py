@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,10 +32,15 @@ class Workload(NamedTuple):
 
     def is_like(self, other: Workload) -> bool:
         """Whether a verdict on the other holds for it."""
-        is_newer = self.novelty > other.novelty + 0.25
-        return (
-            self.has_sizes_of(other) and (self.callers > 1) == (other.callers > 1) and not is_newer
-        )
+        return not self.change_from(other)
+
+    def change_from(self, other: Workload) -> str | None:
+        """In words, if there is one that bears on a verdict."""
+        if not self.has_sizes_of(other):
+            return f"requests have gone from {other.size:,.0f} to {self.size:,.0f} elements"
+        if (self.callers > 1) != (other.callers > 1):
+            return f"the callers at once have gone from {other.callers} to {self.callers}"
+        return "more requests have new shapes" if self.novelty > other.novelty + 0.25 else None
 
 
 class Traffic:
@@ -49,8 +55,16 @@ class Traffic:
         self.looks = self._elements = self._callers = self._bytes = 0
         self._keeps_samples = keeps_samples
         self._shapes: dict[int, int] = {}
+        self._earlier: set[int] = set()  # the shapes from before that moment
         self._kinds: dict[tuple[int, ...], tuple[int, list[Feed]]] = {}
         self._lock = threading.Lock()
+
+    def continued(self) -> Traffic:
+        """The requests from now on, without samples. The shapes that these have had are not new there."""
+        later = Traffic(keeps_samples=False)
+        with self._lock:
+            later._earlier = {*self._shapes, *islice(self._earlier, _MOST_SHAPES)}
+        return later
 
     def look(self, feed: Feed, outputs: Any, callers: int) -> None:
         """Take note of a request that has succeeded."""
@@ -102,7 +116,8 @@ class Traffic:
         """The novelty is the Good-Turing estimate: the share of shapes that came once."""
         with self._lock:
             looks, counts = self.looks or 1, [*self._shapes.values()]
-            once = counts.count(1) + self.looks - sum(counts) if len(counts) > 1 else 0
+            new = sum(n == 1 and shapes not in self._earlier for shapes, n in self._shapes.items())
+            once = new + self.looks - sum(counts) if len(counts) > 1 else 0
             callers = min(max(round(self._callers / looks), 1), _MOST_CALLERS)
             return Workload(self._elements / looks, callers, once / looks)
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from onnxifi_py.backend.discovery import candidates, handles_of
 from onnxifi_py.dropin.freeze import files_of, freeze, written
-from onnxifi_py.dropin.plain import Stock, stamp
+from onnxifi_py.dropin.plain import PORTABLE, Stock, stamp
 from onnxifi_py.dropin.plan import Plan, load_plan
 from onnxifi_py.dropin.probe import probe_for
 from onnxifi_py.dropin.traffic import Feed, Workload
@@ -94,7 +94,7 @@ def run(
         "tolerance": part.tolerance,
         "random": bool(random),
     }
-    verdict["files"] = {str(path): stamp(str(path)) for path in model.files[1:]}
+    verdict["files"] = {str(path): stamp(str(path))[:PORTABLE] for path in model.files[1:]}
     if live:
         speed, outcome = trials[0]["seconds"] / chosen.seconds, "promising"
     else:
@@ -109,8 +109,8 @@ def run(
         return _ended(outcome, problem if outcome == "lost" else NOISY, trials=trials)
     literals = (n for node in model.nodes.values() if node.op == "Constant" for n in node.writes)
     record["probe"] = written(probe_for(dict.fromkeys([*model.initializers, *literals])), folder)
-    if isinstance(source, str):
-        record["backup"] = written(_whole(model, source), folder)
+    # Also of bytes, since a later session may have the same model from a file.
+    record["backup"] = written(_whole(model, source), folder)
     return verdict | {"outcome": outcome, "speed": speed}
 
 
@@ -118,9 +118,11 @@ def _ended(outcome: str, reason: str, **more: object) -> Verdict:
     return {"outcome": outcome, "reason": reason, **more}
 
 
-def _whole(model: Model, path: str) -> bytes:
+def _whole(model: Model, source: str | bytes) -> bytes:
+    if isinstance(source, bytes):
+        return source
     if len(model.files) == 1:
-        return Path(path).read_bytes()
+        return Path(source).read_bytes()
     return attach(model.proto, model.weights).SerializeToString()
 
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from onnxifi_py.export.manifest import read_manifest
 from onnxifi_py.export.samples import captured_tensors, read_tensor
 from onnxifi_py.measure.verdict import Verdict
 from onnxifi_py.model.arrays import read_arrays, typed_as
-from onnxifi_py.runtime.checks.difference import Measure, difference
-from onnxifi_py.runtime.checks.tolerance import checked_tolerance
+from onnxifi_py.runtime.checks.difference import Measure, centred, difference
+from onnxifi_py.runtime.checks.tolerance import QUANTISED, checked_tolerance
+
+Port = dict[str, Any]
 
 
 def verify_captured(
@@ -43,13 +46,20 @@ def verify_captured(
     )
     errors, unchecked = {}, {piece["file"]: None for piece in pieces if piece["offloaded"]}
 
-    def compare(file: str, name: str, kind: str, read: Callable[[np.ndarray], np.ndarray]) -> None:
+    usual = [checked_tolerance(None)]
+
+    def compare(file: str, port: Port, read: Callable[[np.ndarray], np.ndarray]) -> None:
+        name, kind = port["name"], port["type"]
         unchecked.pop(files[file]["file"], None)
+        usual.append(checked_tolerance(files[file].get("tolerance")))
         if (expected := read_arrays(folder / file).get(name)) is None:
             raise OnnxifiError(f"{folder / file} has lost {name!r}. Split the model again.")
         expected = typed_as(expected, kind)
         ours = typed_as(read(expected), kind)
         ours = ours.astype(expected.dtype) if ours.dtype.kind == expected.dtype.kind else ours
+        if "zero_point" in port and not measure:  # no device rounds just as ONNX does
+            usual.append(QUANTISED)
+            ours, expected = (centred(each, port["zero_point"]) for each in (ours, expected))
         errors[f"{file.removesuffix('.outputs.npz')}: {name}"] = difference(
             ours, expected, None, measure
         )
@@ -57,25 +67,23 @@ def verify_captured(
     for piece in pieces:
         for (file, index), path in captured_tensors(piece, captured).items():
             port = piece["outputs"][index]
-            compare(file, port["name"], port["type"], partial(read_tensor, path, port=port))
+            compare(file, port, partial(read_tensor, path, port=port))
     for path in paths:
         names = (
             [path.name]
             if path.name in files
             else [sample["outputs"] for piece in pieces for sample in piece["samples"][:1]]
         )
-        homes = {
-            port["name"]: (file, port["type"]) for file in names for port in files[file]["outputs"]
-        }
+        homes = {port["name"]: (file, port) for file in names for port in files[file]["outputs"]}
         for name, array in read_arrays(path).items():
             if name not in homes:
                 raise OnnxifiError(
                     f"{path} holds {name!r}, which no piece gives.{suggest(name, homes)}"
                 )
-            file, kind = homes[name]
-            compare(file, name, kind, lambda _, array=array: array)  # type: ignore[misc]
+            compare(*homes[name], lambda _, array=array: array)  # type: ignore[misc]
     if not errors:
         raise OnnxifiError(
             f"{captured} holds no outputs. Name its files like the split's, such as {next(iter(files))}."
         )
-    return Verdict(checked_tolerance(tolerance), [], [], errors, unchecked=list(unchecked))
+    allowed = max(usual) if tolerance is None else checked_tolerance(tolerance)
+    return Verdict(allowed, [], [], errors, unchecked=list(unchecked))

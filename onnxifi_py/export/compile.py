@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import onnx
 
 from onnxifi_py.backend.discovery import Spec, handles_of
 from onnxifi_py.backend.handle import Handle
-from onnxifi_py.errors import OnnxifiError, gist
+from onnxifi_py.errors import OnnxifiError, OnnxifiWarning, gist
 from onnxifi_py.export.ports import with_device_layouts
 from onnxifi_py.measure.reference import Reference
 from onnxifi_py.model.atomic import check_target
@@ -44,6 +45,7 @@ from onnxifi_py.runtime.session import Session
 class Compilation:
     """What `compile_model` wrote."""
 
+    backend: str  # with its options
     regions: int
     flops: int
     flops_precompiled: int
@@ -92,9 +94,11 @@ def compile_model(
         next(t for t in (tolerance, part.tolerance, usual) if t is not None)
     )
     samples = [] if inputs is None else samples_of(source, inputs)
-    part, moved = _repaired(part, compilers, samples, tolerance) if samples else (part, [])
+    part, moved = repaired(part, compilers, samples, tolerance) if samples else (part, [])
     if not part.regions:
         cause = f"Its regions lie {hidden[0]}" if hidden else "'partition MODEL --explain' says why"
+        if moved:
+            cause = "The backend gets {node!r} ({op}) wrong: {reason}".format(**moved[0])
         raise OnnxifiError(f"Nothing is offloaded, so there is nothing to compile. {cause}.")
     compiled = _with_contexts(with_device_layouts(part)[0], compilers)
     files = [] if embed else unembed_contexts(compiled.proto, target, source.files)
@@ -110,6 +114,7 @@ def compile_model(
     inside = sum(flops(node) for region in part.regions for node in source.named(region.members))
     total = sum(map(flops, source.graph.nodes))
     return Compilation(
+        compilers[0].label,
         len(part.regions),
         total,
         inside,
@@ -148,22 +153,28 @@ def precompiled(backend: Handle, subgraph: Subgraph) -> dict[str, bytes]:
         raise OnnxifiError(f"{problem}: {gist(error).rstrip('.')}.") from error
 
 
-def _repaired(
+def repaired(
     part: PartitionedModel,
     backends: Sequence[Handle],
     samples: Sequence[Feed],
     tolerance: float | None,
 ) -> tuple[PartitionedModel, list[dict[str, str]]]:
-    """Run the samples through a checked session, until a pass over them moves no node."""
+    """The cut without the nodes that are wrong on the samples, and those nodes.
+
+    A region in which only small errors add up stays, for the model's own outputs to decide.
+    """
     announce("Verifying")
-    with Session(
-        part, backends=backends, cache=False, check="always", tolerance=tolerance
-    ) as session:
+    options = {"cache": False, "check": "always", "tolerance": tolerance}
+    with Session(part, backends=backends, **options) as session, warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.simplefilter("ignore", OnnxifiWarning)  # the result names the nodes
         before = None
         while before != (before := [region.members for region in session.regions]):
             for feed in samples:
                 session.run(None, feed)
-        return replace(part, regions=session.regions), session.stats()["moved"]
+        regions = [p.region for p in session.pieces if p.offloaded or p.is_only_inexact]
+        kept = {name for region in regions for name in region.members}
+        moved = [each for each in session.stats()["moved"] if each["node"] not in kept]
+    return PartitionedModel(part.source, regions, part.backends, part.tolerance, part.strict), moved
 
 
 def _with_contexts(part: PartitionedModel, backends: Sequence[Handle]) -> Model:

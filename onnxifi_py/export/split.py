@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 import onnx
 
-from onnxifi_py.backend.discovery import Spec
+from onnxifi_py.backend.discovery import Spec, handles_of
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError, gist
 from onnxifi_py.export.compile import compilers_of, precompiled
@@ -30,8 +30,12 @@ from onnxifi_py.model.weights import attach
 from onnxifi_py.model.write import write_model
 from onnxifi_py.progress import announce
 from onnxifi_py.regions.enclosed import enclosed
+from onnxifi_py.regions.engines import Engines
 from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.regions.pieces import Piece, pieces_of
+from onnxifi_py.regions.region import Region
+from onnxifi_py.runtime.assignment import assign
+from onnxifi_py.runtime.checks.tolerance import usual_tolerance
 from onnxifi_py.runtime.feeds import Samples, samples_of
 from onnxifi_py.runtime.session import Libraries
 
@@ -56,8 +60,10 @@ def split(
     """
     if sample_format not in get_args(SampleFormat):
         raise OnnxifiError(f"Samples are written as npz, npy or raw, not {sample_format!r}.")
+    backends = handles_of(backends)
     part, turned = with_device_layouts(load(model, has_custom_ops=bool(custom_ops or sess_options)))
     compilers = dict(compilers_of(part, backends)) if compile else {}
+    tolerances = _tolerances(part, backends) if inputs is not None else {}
     fallback = {"sess_options": sess_options, "custom_ops": custom_ops}
     source, pieces = part.source, pieces_of(part.source, part.regions)
     ports = {name: None for piece in pieces for name in (*piece.reads, *piece.writes)}
@@ -89,6 +95,8 @@ def split(
                     if len(each["shape"] or ()) == 4:
                         each["layout"] = "NHWC" if each["name"] in turned else "NCHW"
                     each |= quantization_of(source, each["name"])
+                if piece.region in tolerances:
+                    entry["tolerance"] = tolerances[piece.region]
                 if piece.region in compilers:
                     entry["compiled"] = _write_compiled(
                         compilers[piece.region], subgraph, draft / entry["file"]
@@ -104,6 +112,16 @@ def split(
     except OSError as error:
         raise OnnxifiError(f"{folder} cannot be written: {error.strerror}.") from None
     return manifest
+
+
+def _tolerances(part: PartitionedModel, given: Spec | Iterable[Spec]) -> dict[Region, float]:
+    """What suits each region's backend, if those can be loaded here."""
+    try:
+        assigned = assign(part, handles_of(given), Engines(), strict=True)
+    except OnnxifiError:
+        return {}
+    usual = {backend: usual_tolerance(backend, part.source) for backend in {b for _, b in assigned}}
+    return {region: usual[backend] for region, backend in assigned}
 
 
 def _entry(piece: Piece, number: int, count: int) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from onnxifi_py.regions.blame import Atom, head_of, nodes_of
 from onnxifi_py.regions.engines import Engines
 from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.regions.region import Region
-from onnxifi_py.runtime.assignment import assign
+from onnxifi_py.runtime.assignment import assign, placed
 from onnxifi_py.runtime.checks.difference import Difference, Measure, failure
 from onnxifi_py.runtime.checks.tolerance import checked_tolerance
 from onnxifi_py.runtime.checks.trial import Judge, Trial
@@ -140,17 +140,10 @@ def _record(
     engines, most = Engines(**fallback), max(_MOST_CALLS, len(samples))
     recorders = {region: _Recorder(engines, most) for region in part.regions}
     taps = [(replace(region, opset=None), Handle(each)) for region, each in recorders.items()]
-    session = Session(_on(part.source, taps), strict=True, check="never", **fallback)
+    session = Session(placed(part, taps), strict=True, check="never", **fallback)
     for feed in samples:
         session.run(None, feed)
     return {region: recorder.seen for region, recorder in recorders.items()}
-
-
-def _on(model: Model, assigned: Sequence[tuple[Region, Handle]]) -> PartitionedModel:
-    """The model with its regions on these very backends."""
-    devices = {backend: number for number, backend in enumerate({b: None for _, b in assigned})}
-    regions = [replace(r, backend=b.name, device=devices[b]) for r, b in assigned]
-    return PartitionedModel(model, regions, [*devices])
 
 
 def _whole(
@@ -167,7 +160,9 @@ def _whole(
     reference = Reference(model, samples, measure, **fallback)
     announce("Running the whole model")
     try:
-        session = Session(_on(model, assigned), strict=True, cache=False, check="never", **fallback)
+        session = Session(
+            placed(load(model), assigned), strict=True, cache=False, check="never", **fallback
+        )
         with session:
             errors = reference.differences_of(session)
             pieces = session.pieces

@@ -24,11 +24,14 @@ def read_feeds(path: Path) -> list[dict[str, np.ndarray]]:
     """The samples in an .npz or .npy file, a test_data_set_N folder, or a folder of those."""
     if not path.is_dir():
         return [read_arrays(path)]
+    is_onnx = any(path.glob("input_*.pb")) or any(path.glob("test_data_set_*"))
+    if not is_onnx and (files := _numbered(path, "*.[nN][pP][yYzZ]")):
+        return [*map(read_arrays, files)]
     folders = _numbered(path, "test_data_set_*") or [path]
     feeds = [dict(starmap(_tensor, enumerate(_numbered(f, "input_*.pb")))) for f in folders]
     if not all(feeds):
         raise OnnxifiError(
-            f"{path} holds no input_N.pb files, nor test_data_set_N folders of them."
+            f"{path} holds no .npz, .npy or input_N.pb files, nor test_data_set_N folders of them."
         )
     return feeds
 

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
+import onnx
+
 from onnxifi_py.backend.discovery import device_names
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.backend.refusal import Code, Refusal
@@ -15,6 +17,7 @@ from onnxifi_py.errors import OnnxifiError
 from onnxifi_py.gc_pause import gc_paused
 from onnxifi_py.model.costs import Costs
 from onnxifi_py.model.index import Node, in_order
+from onnxifi_py.model.ops import QUANTIZE
 from onnxifi_py.model.types import UNKNOWN, dims, is_static, nominal
 from onnxifi_py.model.units import is_copy
 from onnxifi_py.names import required
@@ -191,6 +194,14 @@ class Partition(PartitionedModel):
         if not (link_speed > 0 and device_speed > 0):
             raise OnnxifiError("The speeds of a link and of a device must be above zero.")
         return load.throughput(self.stages, link_speed, device_speed)
+
+    @property
+    def needs_integers(self) -> bool:
+        """Whether its backend takes none of a float model, and lets no float into a region."""
+        if self.regions or any(node.op in QUANTIZE for node in self.source.nodes.values()):
+            return False
+        floats = {"x": onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [1, 1, 1, 1])}
+        return bool(self.backends[0].ask_about_values(floats))
 
     @cached_property
     def blockers(self) -> list[explain.Blocker]:

@@ -228,7 +228,11 @@ def _sizes_on_host(claims: Claims, ignored: Collection[Kind]) -> set[Node]:
     found = set(shapes)
     for node in (node for node in model.nodes.values() if not node.constant):
         givers = (model.producer.get(name) for name in node.reads if name not in model.constants)
-        if found.issuperset(givers) and claims.gives_setting(node) and claims.why_not(node, ignored):
+        if (
+            found.issuperset(givers)
+            and claims.gives_setting(node)
+            and claims.why_not(node, ignored)
+        ):
             found.add(node)
     return found - shapes
 

@@ -16,10 +16,11 @@ from onnxifi_py.model.sizes import shape_text
 from onnxifi_py.partition.result import Partition
 from onnxifi_py.regions.enclosed import Enclosed
 from onnxifi_py.report.text import left_behind, rewritten, where
-from onnxifi_py.runtime.checks.difference import least_tolerance
+from onnxifi_py.runtime.checks.difference import Difference, least_tolerance, worst
 from onnxifi_py.wording import count, percent, printable, scaled, table
 
 _ROWS = 12
+_USELESS = 1  # an error that no one would tolerate
 _NOTHING = "Nothing is offloaded. 'partition MODEL --explain', with the same options, says why."
 
 
@@ -135,7 +136,9 @@ def split_report(manifest: Mapping[str, Any], folder: str) -> str:
 def compile_report(result: Compilation) -> str:
     """What `partition compile` prints."""
     share = percent(result.flops_precompiled, result.flops)
-    lines = [f"Precompiled {count(result.regions, 'region')}, with {share} of the FLOPs"]
+    lines = [
+        f"Precompiled {count(result.regions, 'region')} for {result.backend}, with {share} of the FLOPs"
+    ]
     lines += [
         f"  Left on the host: {m['node']} ({m['op']}), {m['reason']}" for m in result.moved[:_ROWS]
     ]
@@ -148,9 +151,10 @@ def compile_report(result: Compilation) -> str:
     rows = [
         (printable(n, 60), str(d).removeprefix("error ")) for n, d in result.differences.items()
     ]
-    said = "OK: the file gives onnxruntime's answers" if result.ok else "MISMATCH in the file"
-    table_ = table(("Output", "Error"), rows[:_ROWS], "<<")
-    return "\n".join([*lines, *table_, f"{said}, at a tolerance of {result.tolerance:g}"])
+    said = f"OK: the file gives this model's answers, at a tolerance of {result.tolerance:g}"
+    if not result.ok:
+        said = _mismatch(result.tolerance, worst(result.differences.values()))
+    return "\n".join([*lines, *table(("Output", "Error"), rows[:_ROWS], "<<"), said])
 
 
 def _ms(seconds: float) -> str:
@@ -203,8 +207,8 @@ def verify_report(verdict: Verdict) -> str:
     if verdict.note:
         lines.append(f"The whole model: {verdict.note}")
     lines = [*map(printable, lines)]
-    worst = sorted(verdict.differences.items(), key=lambda item: -least_tolerance(item[1]))
-    if rows := [(printable(n, 60), str(d).removeprefix("error ")) for n, d in worst[:_ROWS]]:
+    ranked = sorted(verdict.differences.items(), key=lambda item: -least_tolerance(item[1]))
+    if rows := [(printable(n, 60), str(d).removeprefix("error ")) for n, d in ranked[:_ROWS]]:
         lines += table(("Output", "Error"), rows, "<<")
     return "\n".join([*lines, _conclusion(verdict)])
 
@@ -214,9 +218,13 @@ def _conclusion(verdict: Verdict) -> str:
         return f"OK: the same answers as onnxruntime, at a tolerance of {verdict.tolerance:g}"
     if not verdict.faults and any(check.is_idle for check in verdict.regions):
         return "FAILED: only the fallback ran. Give ordinary data with --inputs."
-    least = least_tolerance(verdict.largest)
-    passes = "no tolerance" if least == math.inf else f"--tolerance {least * 1.05:.2g}"
-    return f"MISMATCH at a tolerance of {verdict.tolerance:g}; {passes} would pass"
+    return _mismatch(verdict.tolerance, verdict.largest)
+
+
+def _mismatch(tolerance: float, largest: Difference) -> str:
+    least = least_tolerance(largest)
+    advice = f"; --tolerance {least * 1.05:.2g} would pass" if least < _USELESS else ""
+    return f"MISMATCH at a tolerance of {tolerance:g}{advice}"
 
 
 def slower_report(speed: float) -> str:

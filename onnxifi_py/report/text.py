@@ -10,7 +10,7 @@ from onnxifi_py.partition.load import DEVICE_SPEED, LINK_SPEED
 from onnxifi_py.partition.planner import Applied
 from onnxifi_py.partition.result import Partition, Placed, Why
 from onnxifi_py.regions.region import Region
-from onnxifi_py.wording import count, percent, printable, scaled, table
+from onnxifi_py.wording import count, option_words, percent, printable, scaled, table
 
 _REAL_WORK = 1e-4  # a region with a smaller share of the FLOPs is not worth its two cuts
 _ROWS = 5  # of each table, so that the report fits one screen
@@ -18,7 +18,8 @@ _ROWS = 5  # of each table, so that the report fits one screen
 
 def where(region: Region) -> str:
     """A region's backend with its options."""
-    return " ".join((region.device_name, *region.options.values())).replace("ExecutionProvider", "")
+    words = region.device_name, *option_words(region.options)
+    return " ".join(words).replace("ExecutionProvider", "")
 
 
 def summary(part: Partition, title: str) -> list[str]:
@@ -81,6 +82,10 @@ def advice(part: Partition, *, fixes: bool) -> list[str]:
         )
         gain = f"{percent(hint.share, 1)} of the FLOPs in {count(hint.regions, 'region')}"
         lines.append(f"Fixed shapes would offload {gain}. With your own sizes, add: {flags}")
+    if part.needs_integers:
+        lines.append(
+            "The backend takes no floats. 'partition quantize --type int8' makes a model for it"
+        )
     if idle := sum(part.flops(region) < _REAL_WORK * part.totals.flops for region in part.regions):
         least = scaled(max(_REAL_WORK * part.totals.flops, 1), "").replace(" ", "")
         lines.append(
@@ -187,7 +192,7 @@ def _regions(part: Partition) -> list[str]:
     rows = [
         (
             number,
-            printable(where(region), 22),
+            printable(where(region), 30),
             f"{len(region.nodes):,}",
             percent(flops[number], part.totals.flops),
             printable(region.members[0], 30),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onnxifi_py.backend.discovery import from_file, handle_of
 from onnxifi_py.backend.handle import Handle
@@ -46,6 +47,22 @@ def assign(
         if backend := found[key]:
             assigned.append((region, backend))
     return assigned
+
+
+def placed(part: PartitionedModel, assigned: Sequence[tuple[Region, Handle]]) -> PartitionedModel:
+    """The model with its regions on these very backends."""
+    devices = {backend: number for number, backend in enumerate({b: None for _, b in assigned})}
+    regions = [replace(r, backend=b.name, device=devices[b]) for r, b in assigned]
+    return PartitionedModel(part.source, regions, [*devices], part.tolerance)
+
+
+def on_its_own(part: PartitionedModel, given: Sequence[Handle]) -> PartitionedModel | None:
+    """The model on these backends, if they are just those that it names, with the same options."""
+    if {region.backend for region in part.regions} != {backend.name for backend in given}:
+        return None
+    pairs = [(r, _the_one([b for b in given if b.name == r.backend], r)) for r in part.regions]
+    is_same = all(b.options == r.options and not r.simulated for r, b in pairs)
+    return placed(part, pairs) if is_same else None
 
 
 def _the_one(named: Sequence[Handle], region: Region) -> Handle:

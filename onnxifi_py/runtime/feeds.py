@@ -92,9 +92,10 @@ class Feeds:
         except (ValueError, TypeError, OverflowError, RuntimeError, BufferError) as error:
             raise InputError(f"Input {name!r} is not an array of {dtype}: {error}.") from None
         if array.dtype != dtype:
+            are_pixels = array.dtype == np.uint8 and dtype.kind == "f"
             raise InputError(
-                f"Input {name!r} is {array.dtype}, but the model takes {dtype}. "
-                f"Convert it with .astype('{dtype}')."
+                f"Input {name!r} is {array.dtype}, but the model takes {dtype}. Convert it with "
+                f".astype('{dtype}'){', and scale it as the model expects' if are_pixels else ''}."
             )
         if not fits(array.shape, shape):
             raise InputError(
@@ -126,7 +127,8 @@ class Feeds:
 def samples_of(model: Model, inputs: Samples | None) -> list[Feed]:
     """Checked sets of inputs: those given, or else one that is generated.
 
-    Arrays that all have one more axis than the model takes hold a sample for each entry of it.
+    Arrays that all have one more axis than the model takes hold a sample for each entry of it. So
+    does a batch, if the model takes a batch of 1.
     """
     given = (
         [generate(model, {})]
@@ -142,19 +144,25 @@ def samples_of(model: Model, inputs: Samples | None) -> list[Feed]:
     check = Feeds(model)
     samples: list[Feed] = []
     for feed in (_as_meant(model, each) if isinstance(each, Mapping) else each for each in given):
-        stacked = isinstance(feed, Mapping) and {
-            isinstance(value, np.ndarray)
-            and (shape := dims(model.types.get(name, UNKNOWN))) is not None
-            and value.ndim == len(shape) + 1
-            and len(value)
-            for name, value in feed.items()
-        }
-        count = stacked.pop() if stacked and len(stacked) == 1 else 0
-        rows: list[Feed] = [{n: v[i, ...] for n, v in feed.items()} for i in range(count)]
-        for one in rows or [feed]:
+        for one in (isinstance(feed, Mapping) and _rows(model, feed)) or [feed]:
             checked = zip(model.graph.inputs, check(one), strict=True)
             samples.append({name: value for name, value in checked if name in one})
     return samples
+
+
+def _rows(model: Model, feed: Feed) -> list[Feed]:
+    """The samples along its arrays' first axis, if they hold any."""
+    columns = []
+    for name, value in feed.items():
+        shape = dims(model.types.get(name, UNKNOWN))
+        if shape is None or not isinstance(value, np.ndarray):
+            return []
+        is_batch = value.ndim == len(shape) > 1 and shape[0] == 1 and len(value) > 1
+        columns.append(value[:, None] if is_batch else value)
+        if columns[-1].ndim != len(shape) + 1 or len(value) != len(columns[0]):
+            return []
+    count = len(columns[0]) if columns else 0
+    return [{n: v[i, ...] for n, v in zip(feed, columns, strict=True)} for i in range(count)]
 
 
 def _as_meant(model: Model, feed: Feed) -> Feed:

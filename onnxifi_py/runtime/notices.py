@@ -10,6 +10,7 @@ from onnxifi_py.errors import complain
 from onnxifi_py.model.index import Model
 from onnxifi_py.regions.region import Region
 from onnxifi_py.runtime.checks.trial import Result
+from onnxifi_py.wording import count
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Notices:
         """One warning for all the failures of a run, and one for rounding."""
         for is_failure in (False, True):
             if some := [each for each in notices if each.is_failure == is_failure]:
-                others = f" ({len(some) - 1} more regions failed too)" if some[1:] else ""
+                others = f" ({count(len(some) - 1, 'more region')} failed too)" if some[1:] else ""
                 problem = some[0].problem.rstrip(".") + others
                 complain(problem, some[0].remedy, strict=self.strict and is_failure)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -47,6 +48,7 @@ class OffloadedPiece:
         self.subgraph = subgraph
         self.backend = backend
         self.offloaded = True
+        self.is_only_inexact = False  # whether it has moved for small errors that add up
         self.runs = self.fallback_runs = 0
         self._deaths: list[int] = []  # after how many runs each came
         self.reason: str | None = None  # for the latest run on the fallback
@@ -156,6 +158,9 @@ class OffloadedPiece:
             else:
                 problem = f"{self._where}, and no smaller part is to blame: {error}"
                 culprits = dict.fromkeys(self.region.members, str(error))
+                self.is_only_inexact = not has_died and math.isfinite(
+                    trial.whole().difference.error
+                )
             if not has_died:
                 problem += f", at a tolerance of {self._checker.judge.tolerance:g}"
                 self._verdict.write(culprits=culprits)

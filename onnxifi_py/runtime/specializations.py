@@ -205,7 +205,7 @@ class FixedShapes:
                     if len(self._forms) < _MOST_FORMS_IF_NEEDED and self._budget.take(size):
                         self._claims.append(size)
                         break
-                    del self._forms[next(iter(self._forms))]
+                    self._forms.pop(next(iter(self._forms))).drop()
                     self._budget.give_back(self._claims.pop(0) if self._claims else 0)
                 self._forms[signature] = form
             return self._forms[signature]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import re
 import select
 import signal
 import subprocess
@@ -22,7 +23,9 @@ from onnxifi_py.worker import wire
 _KEPT_OUTPUT = 2000  # bytes
 _TICK = 0.05  # seconds between looks at the deadlines
 _GRACE = 2  # seconds in which it may release its device
-_RUN_BY_PATH = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
+_RUN_BY_PATH = """import runpy, sys
+if sys.version_info < (3, 8): sys.exit("A worker needs Python 3.8 or later")
+runpy.run_path(sys.argv[1], run_name="__main__")"""
 
 
 def nameless_file() -> int:
@@ -167,7 +170,8 @@ class Process:
             what = f"the worker died of {name} ({signal.strsignal(-code)})"
         else:
             what = f"the worker ended with exit status {code}"
-        last = " ".join(self._output.decode(errors="replace").split())[-240:]
+        output = self._output.decode(errors="replace")
+        last = " ".join(re.sub(r"(?s).*\n(?=\w+Error\b)", "", output, count=1).split())[-240:]
         return WorkerError(f"{what}. Its last output: {last}" if last else what, self.has_hung)
 
 

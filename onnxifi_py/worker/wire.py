@@ -15,6 +15,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -152,8 +153,19 @@ class _Server:
                 os._exit(stop.code if isinstance(stop.code, int) else 1)
             except Exception as error:
                 kinds = [kind.__name__ for kind in type(error).__mro__]
-                reply = pickle.dumps((kinds, str(error) or kinds[0]), PROTOCOL)
+                reply = pickle.dumps((kinds, self._in_words(error, kinds)), PROTOCOL)
             channel.send(reply)
+
+    def _in_words(self, error: Exception, kinds: Sequence[str]) -> str:
+        """A slip in an engine's half comes with its kind and its line."""
+        file = getattr(self._root, "__file__", None)
+        lines = [
+            at.lineno for at in traceback.extract_tb(error.__traceback__) if at.filename == file
+        ]
+        if not file or kinds[0] in ("DeclinedError", "OnnxifiError", "RuntimeError"):
+            return str(error) or kinds[0]
+        where = f", line {lines[-1]}" if lines else ""
+        return f"{kinds[0]} in {os.path.basename(file)}{where}: {error}"
 
     def _answer(self, channel: Channel, request: bytes) -> Any:
         target, packed, keep, dropped = pickle.loads(request)

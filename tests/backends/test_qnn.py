@@ -264,3 +264,9 @@ def test_a_model_that_qualcomm_cuts_or_loses_is_one_graph(name, dtype):
 
 def test_the_kit_passes_on_what_the_emulator_gets_wrong():
     assert check_backend("qnn", ops=["Add", "Mod", "Relu"], fuzz=20).ok
+
+
+@pytest.mark.parametrize("option", ["soc=QCS6490", "chip=35", "device=sm8550"])
+def test_a_chip_under_another_option_is_refused(option):
+    with pytest.raises(OnnxifiError, match="Name the chip as soc_model="):
+        load_backend(f"qnn:{option}")

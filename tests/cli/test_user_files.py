@@ -107,3 +107,14 @@ def test_a_terminal_that_cannot_take_the_report_gives_no_traceback(shell):
         ["sh", "-c", shell, "sh", *MAIN, "m.onnx"], capture_output=True, text=True
     )
     assert (done.returncode, done.stderr, Path("m.partitioned.onnx").exists()) == (0, "", True)
+
+
+def test_a_batch_and_a_folder_are_samples_for_a_model_that_takes_one(partition):
+    onnx.save(chain("Neg", shape="1, 4"), "m.onnx")
+    batch = np.stack([X, 2 * X, 3 * X])
+    np.save("batch", batch)
+    Path("folder").mkdir()
+    for number, row in zip((1, 2, 10), batch, strict=True):
+        np.save(f"folder/{number}", row[None])
+    for given in ("batch.npy", "folder"):
+        assert_same(result(partition, "m.onnx", "--inputs", given), -batch[:, None])

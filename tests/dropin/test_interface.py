@@ -194,3 +194,15 @@ def test_the_probe_finds_a_replaced_weight(other):
     options.add_initializer("w", value := onnxruntime.OrtValue.ortvalue_from_numpy(other))
     assert replaces_weights(Stock(DATA, options).get_session_options(), probe)
     del value
+
+
+def test_shapes_from_before_a_review_are_not_new_after_it():
+    def see(traffic, sizes):
+        for size in sizes:
+            traffic.look({"x": np.zeros(size)}, [], 1)
+        return traffic
+
+    first = see(Traffic(), [*range(100, 150)] * 3)
+    same, other = (see(first.continued(), range(at, at + 40)) for at in (100, 150))
+    assert same.workload().change_from(first.workload()) is None
+    assert other.workload().change_from(first.workload()) == "more requests have new shapes"

@@ -78,6 +78,21 @@ def test_the_life_of_a_session_that_switches():
 
 
 @pytest.mark.heavy
+def test_a_verdict_on_bytes_serves_a_file_that_is_then_replaced(monkeypatch, caplog):
+    settled(Path(saved()).read_bytes())
+    monkeypatch.setattr(referee.Referee, "_trial", None)
+    monkeypatch.setattr(referee, "make_private", lambda _: os.mkdir("/"))  # as if read-only
+    with caplog.at_level("INFO", "onnxifi_py"):
+        session = settled("model.onnx")
+    assert "model.onnx: settled, on openvino" in caplog.text
+    before = os.stat("model.onnx")
+    Path("new.onnx").write_bytes(MODEL.SerializeToString().replace(b"Abs", b"Neg"))
+    os.utime("new.onnx", ns=(before.st_atime_ns, before.st_mtime_ns))
+    os.replace("new.onnx", "model.onnx")
+    assert session.run(None, {"x": [-1.0, 2.0]})[0].tolist() == [1, 2]
+
+
+@pytest.mark.heavy
 def test_a_backend_that_is_wrong_slow_or_deadly_never_answers():
     session = settled(
         saved(), backend=[Shortcut(fault) for fault in ("dies", "wrong", "slow", "rounds")]

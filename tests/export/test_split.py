@@ -134,3 +134,13 @@ def test_it_does_not_change_the_partition():
     split(part, "model.pieces")
     part.save("after.onnx")
     assert Path("before.onnx").read_bytes() == Path("after.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "files", [b"", {".bin": "text"}, {".onnx": b""}, {"bin": b""}, {"./x": b""}]
+)
+def test_a_backends_files_cannot_take_the_place_of_others(files):
+    backend = type("Vendor", (Toy,), {"precompile": lambda *_: files})("Neg")
+    with pytest.raises(OnnxifiError, match="suffix"):
+        split(transform(chain("Neg"), backend), "pieces", compile=True)
+    assert not Path("pieces").exists()

@@ -102,6 +102,29 @@ def test_a_profile_refuses_only_the_kind_of_case_that_failed():
         assert len(transform(chain("Relu", shape=shape), "works.toml").regions) == regions
 
 
+class Narrow(Toy):
+    def compile(self, subgraph):
+        run = super().compile(subgraph)
+        ranks = {len(subgraph.shape(name)) for name in subgraph.members[-1].input}
+        return run if ranks != {1, 3} else 1 / 0
+
+
+def test_a_profile_tells_faults_of_an_opset_and_of_operands_from_those_of_a_rank():
+    check_backend(NewSoftmax()).save_profile("softmax.toml")
+    for opset in (11, 13):
+        model = parse(
+            "g (float[1,2,3,4] x) => (float[1,2,3,4] y) { y = Softmax<axis=3>(x) }", opset
+        )
+        (region,) = transform(model, "softmax.toml").regions
+        assert (region.opset or opset) == 13
+    check_backend(Narrow("Add")).save_profile("add.toml")
+    for shape, regions in (("2,3,4", 1), ("4", 0)):
+        model = parse(
+            f"g (float[2,3,4] x, float[{shape}] b) => (float[2,3,4] y) {{ y = Add(x, b) }}"
+        )
+        assert len(transform(model, "add.toml", no_rewrite="all").regions) == regions
+
+
 def test_patterns_are_checked_and_kept_in_the_profile():
     found = check_backend(Fused())
     assert found.ok

@@ -13,6 +13,7 @@ from helpers import Toy, X, assert_same, chain, normal, parse, stock
 from numpy_backend import OPS, Scripted, off_by
 from onnxifi_py import OnnxifiError, split, transform, verify, verify_captured
 from onnxifi_py.runtime.checks.difference import error
+from planted import Planted
 
 FP8 = np.float32([1, -1, 0, 2]).astype(ml_dtypes.float8_e4m3fn)
 
@@ -215,3 +216,9 @@ def test_bisection_shows_a_backend_only_whole_quantised_units():
     (fault,) = verify(transform(model, backend), {"q0": np.uint8([3, 50, 90, 150])}).faults
     assert (fault.ops, fault.problem) == (["DequantizeLinear", "Tanh", "QuantizeLinear"], None)
     assert fault.flag == "--pin op2=fallback"
+
+
+def test_outputs_in_the_wrong_order_are_called_that():
+    model = parse("g (float[4] x) => (float[4] a, float[4] b) { a = Neg(x) b = Abs(x) }")
+    verdict = verify(transform(model, Planted("order")), {"x": X})
+    assert verdict.regions[0].problem == "'a' and 'b' are returned in each other's place"

@@ -58,11 +58,11 @@ def assert_right(session, model, feed=FEED):
     )
 
 
-@pytest.mark.parametrize("target", ["waiting#1", "waiting 1", "waiting:device=1", "WAITING#1"])
+@pytest.mark.parametrize("target", ["waiting#1", "waiting:device=1", "WAITING#1"])
 def test_two_devices_of_one_kind_are_distinct_everywhere(target, partition):
     onnx.save(model := chain("Neg", "Abs", "Sin"), "m.onnx")
     done = partition("m.onnx", "-b", SPEC, "-b", SPEC, "--pin", f"n2={target}", "-o", "cut.onnx")
-    assert ("waiting#0 0" in done.out, "waiting#1 1" in done.out) == (True, True)
+    assert ("waiting#0 device=0" in done.out, "waiting#1 device=1" in done.out) == (True, True)
     assert [piece["device"] for piece in split("cut.onnx", "pieces")["pieces"]] == [
         "waiting#0",
         "waiting#1",

@@ -1,8 +1,10 @@
 """A session compares before it believes, and moves only the nodes at fault."""
 
+import functools
 import json
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import corpus
 from helpers import Toy, X, assert_same, chain, counts, normal, parse, placed, stock, with_weights
 from numpy_backend import OPS, Scripted, off_by
 from onnxifi_py import InputError, OnnxifiError, OnnxifiWarning, Session, transform, verify
+from onnxifi_py.gc_pause import gc_paused
 
 pytestmark = pytest.mark.checked
 FEED = {"x": X}
@@ -387,3 +390,19 @@ def test_a_part_that_fails_only_for_its_new_ports_takes_no_blame():
     session = Session(transform(model, Picky(change=off_by(2, "n1", "n9"))))
     with pytest.warns(OnnxifiWarning, match="'n1' .Neg., 'n9' .Neg. wrongly"):
         assert is_right(session, model)
+
+
+def test_a_form_that_makes_room_is_freed_at_once():
+    alive, backend = weakref.WeakSet(), Toy("Neg")
+    backend.shapes, whole = "fixed", backend.compile
+
+    def compile_(subgraph):
+        alive.add(run := functools.partial(whole(subgraph)))
+        return run
+
+    backend.compile = compile_
+    session = Session(transform(chain("Neg", shape="N"), backend))
+    with gc_paused():
+        for size in range(2, 20):
+            assert_same(session.run(None, {"x": normal(size)}), [-normal(size)])
+        assert len(alive) == 8

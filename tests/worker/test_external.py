@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 
 from helpers import ROOT, assert_same, counts, normal, parse, placed, stock, with_weights
@@ -81,7 +82,46 @@ def test_the_kit_checks_it(old):
 
 def test_what_an_environment_lacks_is_named(old):
     Path("old_engine.py").write_text("import vendor_sdk")
-    with pytest.raises(OnnxifiError, match=f"No module named 'vendor_sdk'.* in {old}"):
-        Session(transform(MODEL, f"old_backend:Old:python={old}", strict=True))
+    with pytest.raises(OnnxifiError, match=f"in {old}.*line 1: No module named 'vendor_sdk'"):
+        transform(MODEL, f"old_backend:Old:python={old}")
     with pytest.raises(OnnxifiError, match="That Python needs onnxifi-py"):
         load_backend("openvino", python=old)
+
+
+def test_a_python_without_numpy_is_tried_once(partition):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "empty"], check=True)
+    onnx.save(MODEL, "m.onnx")
+    done = partition("run", "m.onnx", "-b", "old_backend:Old:python=empty")
+    assert (done.status, done.err.count("Traceback")) == (2, 1)
+    assert done.err.endswith("Its last output: ModuleNotFoundError: No module named 'numpy'.\n")
+
+
+def test_a_slip_in_the_engines_half_has_its_kind_and_line():
+    Path("old_engine.py").write_text("def compile(data, options):\n    return options['chip']")
+    with pytest.raises(OnnxifiError, match=r"KeyError in old_engine\.py, line 2: 'chip'"):
+        Session(transform(MODEL, "old_backend:Old"), strict=True)
+
+
+def test_an_edit_of_the_engines_half_ends_its_trust():
+    Path("old_backend.py").write_text(OURS + "    def fingerprint(self): return 'sdk 1'")
+    feeds = [{"x": normal(2, 64, seed=seed)} for seed in range(2)]
+    with Session(transform(MODEL, "old_backend:Old"), cache="cache") as session:
+        for feed in feeds:
+            session.run(None, feed)
+    assert session.stats()["regions"][0]["check"] == "trusted"
+    Path("old_engine.py").write_text(ENGINE.replace("inputs)))", "[2 * x for x in inputs])))"))
+    session = Session(transform(MODEL, "old_backend:Old"), cache="cache")
+    with pytest.warns(OnnxifiWarning, match="wrongly"):
+        assert_same(session.run(None, feed), stock(MODEL).run(None, feed), 1e-4)
+
+
+def test_a_spec_for_a_files_own_backend_keeps_its_cut(old, partition):
+    onnx.save(MODEL, "m.onnx")
+    spec = "-b", f"old_backend:Old:python={old}"
+    assert partition("m.onnx", *spec, "--deny", "Relu", "-o", "cut.onnx").status == 0
+    for command in ("run", "verify"):
+        done = partition(command, "cut.onnx", *spec)
+        assert (done.status, "2 regions" in done.out, done.err) == (0, True, "")
+    assert "Wrote 3 pieces" in partition("split", "cut.onnx", *spec).out
+    done = partition("split", "cut.onnx", "-b", "openvino")
+    assert ("Wrote 1 piece" in done.out, "made anew for -b" in done.err) == (True, True)

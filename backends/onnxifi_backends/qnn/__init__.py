@@ -44,6 +44,7 @@ CHIPS = {
     "SC8480XP": 88,
 }
 _INTEGER_ONLY = {30: "68", 35: "68"}  # with their htp_arch
+_OTHER_WORDS = "chip model soc soc-model soc_id soc_model socmodel target".split()
 _WARNINGS = 2  # a log level
 _IS_EMULATED = platform.machine().lower() in ("x86_64", "amd64")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
@@ -65,6 +66,9 @@ class Qnn(OnnxRuntime):
         return []
 
     def __init__(self, soc_model: str | int | None = None, **provider_options: Any) -> None:
+        for key, value in provider_options.items():  # it would ignore them, and take another chip
+            if str(value).upper() in CHIPS or key.lower() in _OTHER_WORDS:
+                raise OnnxifiError(f"Name the chip as soc_model={value}, not {key}={value}.")
         # A device knows its own chip. Without one the emulator computes in float32, as none does.
         number = _number(soc_model or ("SM8650" if _IS_EMULATED else 0))
         settings: dict[str, Any] = {"soc_model": number, "offload_graph_io_quantization": 0}

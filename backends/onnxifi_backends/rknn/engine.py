@@ -80,7 +80,7 @@ def check_target(target: str) -> None:
         try:
             _call(printed, RKNN().config, target_platform=target)
         except RuntimeError:
-            raise ValueError(
+            raise RuntimeError(
                 f"the toolkit has no target {target!r}, such as rk3588 or rk3576"
             ) from None
 

@@ -30,6 +30,7 @@ SELECTS = frozenset(
     ReduceMax ReduceMin Reshape Slice SpaceToDepth Split Squeeze Tile TopK Transpose Unsqueeze""".split()
 )
 _ONLY_FIRST = ("Clip", "Pad", "Resize")  # is data. Their other floats are settings
+_MULTIPLIER_BITS = 10
 _LEAST_SCALE = 1e-12  # so that the product of two is a normal float
 
 
@@ -115,7 +116,7 @@ class _Writer:
             if name not in model.constants:
                 new.input[index], roundings[index] = self._read(tape, name, bits)
             elif index == 1 and node.op in _SCALED and 0 in roundings:
-                new.input[index], roundings[index] = self._weight(node, roundings[0])
+                new.input[index], roundings[index] = self._weight(node, roundings[0], bits)
             elif (
                 index == 2
                 and node.op in _SCALED
@@ -194,7 +195,7 @@ class _Writer:
             )
         return Rounding.of(span, dtype)
 
-    def _weight(self, node: Node, data: Rounding) -> tuple[str, Rounding]:
+    def _weight(self, node: Node, data: Rounding, bits: int) -> tuple[str, Rounding]:
         """Its scale is raised where the bias would otherwise overflow 32 bits."""
         name, values = node.proto.input[1], self._values(node.proto.input[1])
         plain: WeightForm = "signed" if self._scheme.is_signed else "unsigned"
@@ -216,6 +217,10 @@ class _Writer:
         else:
             scale = max(abs(values).max() / 127, least.max(), _LEAST_SCALE)
             rounding = Rounding(np.array(scale, np.float32), np.zeros((), np.int8))
+        if node.op in PRODUCTS and node.graph.only_reader(name):  # or each would need a copy
+            span = self._through_activation(node.writes[0], bits)[1]
+            factor = data.scale / Rounding.of(span, self._scheme.dtype(bits)).scale
+            rounding = Rounding(_with_short_multiplier(rounding.scale, factor), rounding.point)
         return self._store(name, values, rounding, axis), rounding
 
     def _bias(self, name: str, scale: np.ndarray) -> str:
@@ -243,6 +248,17 @@ def _round(tape: Tape, name: str, rounding: Rounding, gives: str = "") -> str:
     return tape(
         "DequantizeLinear", tape("QuantizeLinear", name, scale, point), scale, point, gives=gives
     )
+
+
+def _with_short_multiplier(scale: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    """A weight's scale, raised until its product with the factor has few bits.
+
+    That product turns a sum into codes. An NPU may hold it as a float16, and apply it to the
+    result's zero point too, so that its rounding would shift a whole channel by several codes.
+    """
+    fraction, exponent = np.frexp(scale.astype(np.float64) * factor)
+    short = np.ldexp(np.ceil(fraction * 2**_MULTIPLIER_BITS), exponent - _MULTIPLIER_BITS)
+    return np.asarray(short / factor, np.float32)
 
 
 def _span(values: np.ndarray) -> Range:

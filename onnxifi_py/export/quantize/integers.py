@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError
+from onnxifi_py.export.compile import repaired
 from onnxifi_py.export.quantize.codes import Range, Scheme, is_float, with_codes
 from onnxifi_py.export.quantize.probing import AsIntegers, has_codes, scheme_for
 from onnxifi_py.export.quantize.ranges import beyond_codes, calibrated, needed
@@ -29,7 +30,8 @@ from onnxifi_py.runtime.checks.difference import Difference, least_tolerance, wo
 from onnxifi_py.runtime.feeds import Feed
 from onnxifi_py.runtime.session import Session
 
-_MOST_TRIES = 4  # with a tighter aim each time, if the backend is less exact than the simulation
+_MOST_TRIES = 5  # on more samples, without what the backend is inexact on, or with a tighter aim
+_MOST_BISECTED = 4  # samples
 
 
 def to_integers(job: Job, samples: Sequence[Feed], bits: int, tolerance: float | None) -> Quantized:
@@ -57,11 +59,16 @@ def to_integers(job: Job, samples: Sequence[Feed], bits: int, tolerance: float |
         widths, part, differences = quantizer.measured(widths)
         if tolerance is None or aim is None or (error := largest(differences)) <= tolerance:
             break
+        if not quantizer.judges_all and quantizer.error(widths, on_all=True) > tolerance:
+            quantizer.judges_all = True
+            continue
+        if quantizer.error(widths) <= tolerance and quantizer.spare_inexact(part, tolerance):
+            continue
         aim = min(aim, quantizer.error(widths)) * min(0.8, tolerance / error)
     source = with_codes(floats.source, _quantized(widths), quantizer.ranges[-1], scheme)
     quantizers = [node for node in source.graph.nodes if node.op in QUANTIZE | DEQUANTIZE]
     placement = Placement(
-        backend=backend.name,
+        backend=backend.label,
         regions=len(part.regions),
         share=part.totals.share,
         rewrites=floats.rewrites,
@@ -151,7 +158,10 @@ class _Quantizer:
         self._references = [
             Reference(seeded(job.model), each, None) for each in (self.tests, samples)
         ]
-        self._error = cache(lambda widths: largest(self._simulated(dict(widths))))
+        self.judges_all = False  # or else `error` has only the held-out samples, which is quicker
+        self._error = cache(
+            lambda widths, is_final: largest(self._simulated(dict(widths), is_final=is_final))
+        )
 
     def _with(self, widths: Widths, ranges: Mapping[str, Range]) -> Model:
         return with_codes(self._model, _quantized(widths), ranges, self._scheme)
@@ -161,17 +171,33 @@ class _Quantizer:
         with Session(seeded(self._with(widths, self.ranges[-is_final]))) as session:
             return self._references[is_final].differences_of(session)
 
-    def error(self, widths: Widths) -> float:
+    def error(self, widths: Widths, *, on_all: bool = False) -> float:
         """As simulated."""
-        return self._error(tuple(widths.items()))
+        return max(
+            self._error(tuple(widths.items()), each) for each in {False, on_all or self.judges_all}
+        )
 
     def within(self, allowed: float, widest: int) -> Widths:
         """The narrowest widths that meet it. Parts stay in float only if the widest codes do not."""
-        kept = widened(dict.fromkeys(self.widths, widest), FLOAT, self.error, allowed)
+        kept = widened(
+            {n: max(w, widest) for n, w in self.widths.items()}, FLOAT, self.error, allowed
+        )
         widths = {
             name: FLOAT if kept[name] == FLOAT else bits for name, bits in self.widths.items()
         }
         return widened(widths, widest, self.error, allowed)
+
+    def spare_inexact(self, part: Partition, tolerance: float) -> bool:
+        """Keep in float the nodes that the backend computes far from the simulation. Whether any is."""
+        moved = repaired(part, part.backends, self.tests[:_MOST_BISECTED], tolerance)[1]
+        found = {
+            e["node"]: f"the backend is off: {e['reason']}"
+            for e in moved
+            if e["node"] in self.widths
+        }
+        self.refused |= found
+        self.widths = {**self.widths, **dict.fromkeys(found, FLOAT)}
+        return bool(found)
 
     def measured(self, widths: Widths) -> tuple[Widths, Partition, dict[str, Difference]]:
         """Those widths less what the backend then refuses, the cut, and the largest errors."""

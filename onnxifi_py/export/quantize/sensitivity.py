@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -17,8 +16,8 @@ Widths = Mapping[str, int]  # by node, in running order
 def widened(widths: Widths, to: int, error: Callable[[Widths], float], allowed: float) -> Widths:
     """The widths with as few parts raised `to` this as keep the error within what is allowed.
 
-    Each part's harm is measured with all the others raised. The worst are then raised first, and
-    their number is found by bisection. If that is never enough, all are raised.
+    Each part's harm is measured with all the others raised. The worst are then raised one by one,
+    since errors can cancel, and bisection would be misled. If that is never enough, all are raised.
     """
     names = [name for name, width in widths.items() if width < to]
     if not names or error(widths) <= allowed:
@@ -33,7 +32,5 @@ def widened(widths: Widths, to: int, error: Callable[[Widths], float], allowed: 
         announce(f"Measuring part {index + 1}/{len(parts)}")
         harms.append(error(raised(parts[:index] + parts[index + 1 :])))
     parts = [parts[index] for index in np.argsort(harms, kind="stable")[::-1]]
-    counts = range(len(parts))
-    return raised(
-        parts[: bisect.bisect(counts, False, key=lambda n: error(raised(parts[:n])) <= allowed)]
-    )
+    tries = (raised(parts[:count]) for count in range(1, len(parts)))
+    return next((each for each in tries if error(each) <= allowed), raised(parts))

@@ -80,9 +80,7 @@ class _Attempt:
             try:
                 run = self._backend.compile(subgraph.fixed(shapes) if fixed else subgraph)
             except Exception as failure:
-                raise _FoundError(
-                    NO_COMPILE, f"{type(failure).__name__}: {gist(failure)}"
-                ) from None
+                raise _FoundError(NO_COMPILE, _with_kind(failure)) from None
             self._forms[shapes] = run
         return self._forms[shapes]
 
@@ -92,7 +90,7 @@ class _Attempt:
         except DeclinedError as reason:
             raise _FoundError(NEVER_COMPUTED, gist(reason)) from None
         except Exception as failure:
-            raise _FoundError(CRASHED, f"{when}{type(failure).__name__}: {gist(failure)}") from None
+            raise _FoundError(CRASHED, when + _with_kind(failure)) from None
 
     def run(self) -> str:
         case, remark = self._case, ""
@@ -204,6 +202,12 @@ class _Attempt:
 
         with ThreadPoolExecutor(_THREADS) as pool:
             list(pool.map(once, range(_CALLS)))
+
+
+def _with_kind(failure: Exception) -> str:
+    """What comes from a worker is a RuntimeError, and names its own kind."""
+    is_named = type(failure) in (KeyError, RuntimeError)
+    return gist(failure) if is_named else f"{type(failure).__name__}: {gist(failure)}"
 
 
 def _is_special(value: Any) -> bool:

@@ -14,6 +14,8 @@ from onnxifi_py.model.ops import default_attributes
 from onnxifi_py.model.protos import attributes
 from onnxifi_py.model.types import dims, is_static, numpy_type
 
+_OLDEST_USUAL = 13  # the highest that a profile's lowest opset may be raised to
+
 
 def profile_text(
     backend: str, right: Sequence[Case], faulty: Sequence[Case]
@@ -26,6 +28,9 @@ def profile_text(
         f"description = {json.dumps(f'What {backend} computed rightly when it was checked')}",
         f"patterns = {json.dumps(sorted(patterns))}",
     ]
+    if lowest := max((_first_right_opset(case, right) for case in faulty), default=0):
+        lines.append(f"opset = [{lowest}, {onnx.defs.onnx_opset_version()}]")
+        faulty = [case for case in faulty if not _first_right_opset(case, right)]
     for op in sorted({case.op for case in right if "(" not in case.op}):
         limits = _limits(*([case for case in cases if case.op == op] for cases in (right, faulty)))
         if limits is not None:
@@ -33,6 +38,14 @@ def profile_text(
             lines += ["", f"[op.{json.dumps(op)}]"]
             lines += [f"{key} = {_toml(value)}" for key, value in limits.items()]
     return "\n".join(lines) + "\n", kept
+
+
+def _first_right_opset(case: Case, right: Sequence[Case]) -> int:
+    """If only later versions of its op are right, the opset of the first. Otherwise 0."""
+    if "(" in case.op:
+        return 0
+    first = min((_schema(other).since_version for other in right if other.op == case.op), default=0)
+    return first if _schema(case).since_version < first <= _OLDEST_USUAL else 0
 
 
 def _limits(right: Sequence[Case], faulty: Sequence[Case]) -> dict[str, Any] | None:
@@ -51,6 +64,8 @@ def _limits(right: Sequence[Case], faulty: Sequence[Case]) -> dict[str, Any] | N
             limits["static_shapes"] = True
         elif alike and first and _rank(case) not in {-1, *map(_rank, alike)}:
             cases.append({f"input.{first}.rank": _rank(case)})
+        elif alike and (operands := _operands(case)) and operands not in map(_operands, alike):
+            cases.append(operands)
         elif (
             first
             and (dtype := numpy_type(case.model.graph.input[0].type))
@@ -82,9 +97,28 @@ def _first_input(case: Case) -> str | None:
     node = graph.node[0]
     if not (graph.input and graph.input[0].name in node.input):
         return None
-    version = next(o.version for o in case.model.opset_import if o.domain == node.domain)
-    formals = onnx.defs.get_schema(node.op_type, version, node.domain).inputs
+    formals = _schema(case).inputs
     return str(formals[min([*node.input].index(graph.input[0].name), len(formals) - 1)].name)
+
+
+def _schema(case: Case) -> onnx.defs.OpSchema:
+    node = case.model.graph.node[0]
+    version = next(o.version for o in case.model.opset_import if o.domain == node.domain)
+    return onnx.defs.get_schema(node.op_type, version, node.domain)
+
+
+def _operands(case: Case) -> dict[str, Any]:
+    """The limits that hold for its operands: each one's rank, and which are constant."""
+    graph = case.model.graph
+    stored = {tensor.name: len(tensor.dims) for tensor in graph.initializer}
+    ranks = {
+        v.name: len(shape) for v in graph.input if (shape := dims(v.type)) is not None
+    } | stored
+    names = zip((formal.name for formal in _schema(case).inputs), graph.node[0].input, strict=False)
+    known = {formal: name for formal, name in names if name in ranks}
+    limits: dict[str, Any] = {f"input.{formal}.rank": ranks[name] for formal, name in known.items()}
+    constant = [formal for formal, name in known.items() if name in stored]
+    return limits | ({"constant": constant} if constant else {})
 
 
 def _toml(value: Any) -> str:

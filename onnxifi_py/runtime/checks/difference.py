@@ -43,11 +43,19 @@ class Difference:
 
 def valid_tolerance(tolerance: object) -> float:
     """What a user gave, if it is one."""
+    if isinstance(tolerance, str):
+        raise OnnxifiError(f"The tolerance is the string {tolerance!r}. Give a number.")
     if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
         raise OnnxifiError(
             f"No result can meet a tolerance of {tolerance!r}. Give a relative error, such as 1e-2."
         )
     return tolerance
+
+
+def centred(codes: Any, zero_point: Any) -> Any:
+    """Codes as floats, to be measured as those are. Anything else stays as it is."""
+    is_codes = isinstance(codes, np.ndarray) and codes.dtype.kind in "iu"
+    return codes - np.float64(np.mean(zero_point)) if is_codes else codes
 
 
 def worst(differences: Iterable[Difference]) -> Difference:

@@ -24,6 +24,7 @@ from onnxifi_py.runtime.store import Entry
 
 Check = Literal["first", "always", "never"]
 PASSES = 2
+_MOST_GRADUAL = 3  # stretches in which small errors add up, after which no culprit is sought
 MOST_WARM_UPS = 8  # runs on inputs of one value each, which do not count as passes
 
 
@@ -91,12 +92,12 @@ class Checker:
 
 def find_culprits(trial: Trial, *, amplifies: bool = False) -> dict[str, str]:
     """The name of the last node of each fault, with what is wrong. Empty if there is no smaller one."""
-    faults = []
+    faults, gradual = [], 0
     for fault in trial.faults(amplifies=amplifies):
         if not trial.is_gradual(fault):
             faults.append(fault)
-        elif not amplifies:
-            return {}
+        elif not amplifies and (gradual := gradual + 1) == _MOST_GRADUAL:
+            break
         if faults and trial.is_nearly_all(faults):
             return {}
     return {head_of(f[-1]).name: str(trial.run(nodes_of(f)).difference) for f in faults}
@@ -114,6 +115,10 @@ class Probation:
         self._turn, self._has_failed = threading.Lock(), False
         self.is_trusted = checker.mode == "never" or verdict.read().get("trusted", False)
         self.__call__ = run if self.is_trusted and checker.mode != "always" else self._checked
+
+    def drop(self) -> None:
+        """Let it be freed when its last call ends. On probation it refers to itself."""
+        self.__call__ = _dropped
 
     def _checked(self, *inputs: Any) -> Sequence[Any]:
         if self.is_trusted:  # and so every run is checked
@@ -147,6 +152,10 @@ class Probation:
                 return_free_memory()
             if not checker.why_unchecked:
                 self._verdict.write(trusted=True)
+
+
+def _dropped(*inputs: Any) -> Sequence[Any]:
+    raise DeclinedError("the form for these shapes has just made room for another")
 
 
 def are_uniform(inputs: Sequence[Any]) -> bool:

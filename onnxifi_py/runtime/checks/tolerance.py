@@ -10,6 +10,7 @@ from onnxifi_py.model.ops import QUANTIZE
 from onnxifi_py.runtime.checks.difference import valid_tolerance
 
 FULL_PRECISION = 1e-4  # what two float32 engines may differ by
+QUANTISED = 5e-2  # what a device may differ by in codes, or in floats of seven bits
 _TEN_BITS = ("f16", "fp16", "float16", "half", "tf32")  # any other reduced precision has seven
 _HALF_TYPES = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
 
@@ -27,7 +28,7 @@ def usual_tolerance(backend: Handle, model: Model) -> float:
     if not backend.is_reduced_precision:
         return FULL_PRECISION
     has_codes = any(node.op in QUANTIZE for node in model.nodes.values())
-    return 1e-2 if backend.precision in _TEN_BITS and not has_codes else 5e-2
+    return 1e-2 if backend.precision in _TEN_BITS and not has_codes else QUANTISED
 
 
 def rounding_size(backend: Handle) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,7 @@ from onnxifi_py.regions.region import Region
 from onnxifi_py.runtime.checks.difference import (
     Difference,
     Measure,
+    centred,
     difference,
     failure,
     least_tolerance,
@@ -40,6 +42,8 @@ from onnxifi_py.runtime.history import signature_of
 
 Values = dict[str, Any]
 _MOST_PRUNED = 8  # atoms of a fault that are each tried for whether it needs them
+_MOST_SWAPPED = 8  # wrong outputs that are tried in each other's place
+_BYTES = "int8", "uint8"
 _DRAWS = 8  # of noise, at most
 _CHUNKS = 8  # into which a region that amplifies rounding is divided
 
@@ -70,20 +74,25 @@ class Judge:
         if name not in self.context.model.graph.outputs:
             result = _forgiven(result, reference)
         if not self.measure and (zero := self._zero_point(name, result, reference)) is not None:
-            result, reference = result - zero, reference - zero
+            result, reference = centred(result, zero), centred(reference, zero)
         found = difference(result, reference, None, self.measure)
         return replace(found, problem=f"{name!r} {found.problem}") if found.problem else found
 
-    def _zero_point(self, name: str, *arrays: Any) -> np.float64 | None:
-        """That of 16-bit codes, which are so fine that they are measured as floats are."""
+    def _zero_point(self, name: str, *arrays: Any) -> Any:
+        """That of codes which are measured as floats are: those of 16 bits, since they are so fine,
+        and those of a backend whose kernels do not round as ONNX does."""
         model, types = self.context.model, {str(getattr(array, "dtype", "")) for array in arrays}
         giver = model.producer.get(name)
-        if types not in ({"int16"}, {"uint16"}) or not giver or giver.op not in QUANTIZE:
+        kinds = ["int16", "uint16", *(_BYTES if self.backend.is_reduced_precision else ())]
+        if len(types) > 1 or types.isdisjoint(kinds) or not giver:
             return None
+        if giver.op not in QUANTIZE:
+            is_quantised = giver.proto.op_type.startswith(("QLinear", "QGemm"))
+            return arrays[-1].mean() if is_quantised and arrays[-1].size else None
         stored = [
             n for n in giver.proto.input[2:] if n in model.initializers or model.small_constant(n)
         ]
-        return np.float64(model.stored(stored[0]).mean() if stored else 0)
+        return model.stored(stored[0]) if stored else 0
 
     def compare(
         self,
@@ -100,6 +109,11 @@ class Judge:
         beyond = {i: each for i, each in enumerate(found) if not each.is_within(self.tolerance)}
         if not beyond:
             return Result(worst(found))
+        for a, b in itertools.combinations([*beyond][:_MOST_SWAPPED], 2):
+            crossed = (difference(on_host(outputs[i]), expected[j]) for i, j in ((a, b), (b, a)))
+            if worst(crossed).is_within(self.tolerance):
+                names = f"{subgraph.outputs[a]!r} and {subgraph.outputs[b]!r}"
+                return Result(failure(f"{names} are returned in each other's place"), True)
         if known and all(explains(known, each) for each in beyond.values()):
             return Result(worst(found), rounding=known)
         moved = self.allows_rounding and self._rounding(subgraph, inputs, expected, beyond)
