@@ -12,10 +12,7 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 from threading import get_ident
-from typing import ParamSpec, TypeVar
 
-P = ParamSpec("P")
-T = TypeVar("T")
 _PATIENCE = 60  # seconds that a fork waits for other threads, one of which may have hung
 _SETTLING = 1  # seconds that it then waits for the engines' own threads
 _inside: list[int] = []  # a thread for each call that is under way
@@ -23,7 +20,7 @@ _forking: list[int] = []
 _threaded: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-def delays_fork(function: Callable[P, T]) -> Callable[P, T]:
+def delays_fork[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """A fork waits for other threads' calls of the function, so that it copies no lock that is held.
 
     Calls take no lock themselves: each list operation is atomic.
@@ -44,7 +41,7 @@ def delays_fork(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def keep_after_fork(owner: T) -> T:
+def keep_after_fork[T](owner: T) -> T:
     """Never free this object in a forked child, where it would wait for threads that are not there."""
     _threaded.add(owner)
     return owner

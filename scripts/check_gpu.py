@@ -1,5 +1,7 @@
 """Everything that needs a CUDA device: the tests, the conformance kit, and the timings.
 
+    python scripts/check_gpu.py [tests kit vision fp8]
+
 It downloads nothing. It needs the extra `test-gpu`. Its models have random weights.
 """
 
@@ -9,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -104,22 +107,46 @@ def large_mlp(width: int = 8192) -> None:
     )
 
 
+def tests() -> None:
+    file = Path(__file__).parents[1] / "tests/backends/test_torch.py"
+    chosen = "not real_model and not lower_precision"  # those need the corpus
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", file, "-m", "", "-k", chosen]
+    subprocess.run(command, check=True)
+
+
+def kit() -> None:
+    found = check_backend("torch:device=cuda", fuzz=400, seed=100_000)
+    lines = repr(found).splitlines()
+    print(lines[0], *lines[-2 - len(found.faults) :], sep="\n")
+    assert found.ok
+
+
+def both_vision_models() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = [vision(name, Path(scratch)) for name in ("resnet50", "vit_b_16")]
+    for key, target in (("f32", 1.5), ("tuned", 4)):
+        mean = statistics.geometric_mean(row[key] for row in rows)
+        print(f"{key}: {mean:.2f}x eager float32 (target {target}x)")
+
+
+PARTS: dict[str, Call] = {
+    "tests": tests,
+    "kit": kit,
+    "vision": both_vision_models,
+    "fp8": large_mlp,
+}
+
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("There is no CUDA device here.")
     print(torch.cuda.get_device_name(), torch.__version__)
-    tests = Path(__file__).parents[1] / "tests/backends/test_torch.py"
-    chosen = "not real_model and not lower_precision"  # those need the corpus
-    status = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", tests, "-m", "", "-k", chosen]
-    ).returncode
-    found = check_backend("torch:device=cuda")
-    print(*repr(found).splitlines()[-1 - len(found.faults) :], sep="\n")
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
-        rows = [vision(name, Path(scratch)) for name in ("resnet50", "vit_b_16")]
-        for key, target in (("f32", 1.5), ("tuned", 4)):
-            mean = statistics.geometric_mean(row[key] for row in rows)
-            print(f"{key}: {mean:.2f}x eager float32 (target {target}x)")
-        large_mlp()
-    sys.exit(status or not found.ok)
+    failed = []
+    for name in sys.argv[1:] or PARTS:
+        try:
+            with torch.no_grad():
+                PARTS[name]()
+        except Exception:  # the other parts are still wanted
+            traceback.print_exc()
+            failed.append(name)
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy, deepcopy
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -29,7 +29,6 @@ from onnxifi_py.model.view import View, lone_values
 from onnxifi_py.rewrite.rule import Rewrite
 from onnxifi_py.wording import option_words
 
-T = TypeVar("T")
 LAYOUT = "port_layout"  # the option by which a region records that
 _FULL_PRECISION = ("f32", "fp32", "float32", "float", "f64", "float64")
 _QUESTIONS = ("why_unsupported", "why_not_at_cut", "why_not_region", "precompile")
@@ -133,7 +132,7 @@ class Handle:
             raise OnnxifiError(f"Backend {self.name!r} and its profile have no opset in common.")
         return lowest, highest
 
-    def _must_answer(self, hook: str, read: Callable[[Any], T]) -> T:
+    def _must_answer[T](self, hook: str, read: Callable[[Any], T]) -> T:
         try:
             return read(getattr(self.plugin, hook)())
         except OnnxifiError:
@@ -257,7 +256,7 @@ def _op_names(ops: Any) -> frozenset[str]:
     return frozenset(op.removeprefix("ai.onnx::").removeprefix("::") for op in ops)
 
 
-def _guarded(hook: Callable[[Any], T], argument: object) -> T | Refusal:
+def _guarded[T](hook: Callable[[Any], T], argument: object) -> T | Refusal:
     try:
         return hook(argument)
     except Exception as error:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 _HUB = "hf://"
+_LONGEST_WAIT = 10**6  # seconds. The hub's client overflows on a timeout that is set for "never"
 
 
 def model_path(argument: str) -> Path:
@@ -26,7 +27,7 @@ def model_path(argument: str) -> Path:
     if not file:
         raise OnnxifiError(f"Name the model's file too: {_HUB}OWNER/REPO/PATH.onnx.")
     try:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import constants, hf_hub_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
     except ImportError:
         raise OnnxifiError(f"{_HUB} needs huggingface_hub. Install the 'hub' extra.") from None
@@ -37,6 +38,7 @@ def model_path(argument: str) -> Path:
 
     announce(f"Fetching {argument}")
     disable_progress_bars()
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT)
     try:
         path = fetch(file)
         tensors = onnx.load(path, load_external_data=False).graph.initializer

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeVar
-
-E = TypeVar("E", bound=Hashable)
 
 
-def fastest(
+def fastest[E: Hashable](
     times: Sequence[Mapping[E, float]], switch: Callable[[int], float]
 ) -> tuple[float, list[E]]:
     """The engines with the least total time, where a change before segment i costs `switch(i)`.

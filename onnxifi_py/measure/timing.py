@@ -10,13 +10,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-T = TypeVar("T")
 Feed = Mapping[str, Any]
-K = TypeVar("K", bound=Hashable)
 NOISE = 1.03  # a less simple plan must be faster by more than this
 _BLOCK = 0.1  # seconds
 _LEAST_ROUNDS = 5
@@ -77,7 +75,7 @@ class Stopwatch:
                 times[index].append(now - before)
         return times
 
-    def race(
+    def race[K: Hashable](
         self, calls: Mapping[K, Sequence[Callable[[], object]]], seconds: float, rounds: int = 3
     ) -> dict[K, list[list[float]]]:
         """Alternate blocks of each, for about `seconds` in all and at least `rounds` times."""
@@ -96,7 +94,7 @@ class Stopwatch:
         return statistics.median(times) if self.callers == 1 else statistics.fmean(times)
 
 
-def race(
+def race[K: Hashable](
     calls: Mapping[K, Callable[[], object]], seconds: float, rounds: int = 3
 ) -> dict[K, Timing]:
     """`Stopwatch.race` by the wall clock, for one call each."""
@@ -104,7 +102,7 @@ def race(
     return {key: _summary(times) for key, (times,) in found.items()}
 
 
-def cycling(call: Callable[[T], object], arguments: Sequence[T]) -> Callable[[], Any]:
+def cycling[T](call: Callable[[T], object], arguments: Sequence[T]) -> Callable[[], Any]:
     """A function that makes the call with each of the arguments in turn."""
     turns = itertools.cycle(arguments)
     return lambda: call(next(turns))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from onnxifi_py.model.index import Node
 
@@ -17,10 +17,7 @@ class Operation(Protocol):
     def writes(self) -> Sequence[str]: ...
 
 
-T = TypeVar("T", bound=Operation)
-
-
-def reach(
+def reach[T: Operation](
     nodes: Sequence[T],
     values: Iterable[str] = (),
     *,

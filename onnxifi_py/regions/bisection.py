@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
-def culprits(
+def culprits[T, R](
     items: Sequence[T], fails: Callable[[Sequence[T]], R | None], most: float = math.inf
 ) -> dict[T, R]:
     """Items to take out, each with its reason, so that every stretch between them passes.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import TypeVar
 
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.backend.patterns import find
@@ -15,7 +14,6 @@ from onnxifi_py.regions.bisection import culprits
 from onnxifi_py.regions.grouping import Group, Grouper, Tie, pattern_ties
 from onnxifi_py.regions.region import Region
 
-R = TypeVar("R", bound=str)
 Atom = tuple[Node, ...]
 
 
@@ -41,7 +39,7 @@ def head_of(atom: Atom) -> Node:
     return next((n for n in reversed(atom) if n.op not in QUANTIZE | DEQUANTIZE), atom[-1])
 
 
-def blame(
+def blame[R: str](
     model: Model,
     nodes: Group,
     backend: Handle | None,

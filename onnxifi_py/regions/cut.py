@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
 
 import networkx as nx
 
-N = TypeVar("N", bound=Hashable)
 
-
-def cut(
+def cut[N: Hashable](
     dag: nx.DiGraph[N],
     supported: Container[N],
     prefers_late: Callable[[N], bool] = lambda _: False,
@@ -58,7 +55,7 @@ def cut(
     return [regions[number] for number in sorted(regions)]
 
 
-def contract(dag: nx.DiGraph[N], leader: Mapping[N, N]) -> nx.DiGraph[N]:
+def contract[N: Hashable](dag: nx.DiGraph[N], leader: Mapping[N, N]) -> nx.DiGraph[N]:
     """The graph with each node merged into its leader, if it has one. O(nodes + edges)."""
     if not leader:
         return dag
@@ -69,7 +66,7 @@ def contract(dag: nx.DiGraph[N], leader: Mapping[N, N]) -> nx.DiGraph[N]:
     return merged
 
 
-def leaders(groups: Iterable[Iterable[N]]) -> dict[N, N]:
+def leaders[N: Hashable](groups: Iterable[Iterable[N]]) -> dict[N, N]:
     """For each member of a group, one node that stands for all groups overlapping it."""
     overlaps: nx.Graph[N] = nx.Graph()
     for group in groups:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -40,40 +41,53 @@ def test_a_provider_that_is_not_there_is_an_error(options, message):
         transform(chain("Relu"), f"onnxruntime:{options}")
 
 
-@pytest.mark.heavy
-@pytest.mark.skipif(
-    (sys.platform, platform.machine()) != ("linux", "x86_64") or sys.version_info >= (3, 14),
-    reason="needs that build's wheel",
+on_x86_linux = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs that build's wheel"
 )
-def test_the_readmes_install_keeps_the_openvino_build_whose_provider_then_works(tmp_path):
-    path = f"{tmp_path}/venv/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"
-    env = os.environ | {"VIRTUAL_ENV": f"{tmp_path}/venv", "PATH": path, "PYTHONPATH": ""}
 
-    def run(command, folder="."):
-        done = subprocess.run(
-            command, shell=True, capture_output=True, text=True, env=env, cwd=folder
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
 
-    run(f"uv venv --python {sys.executable} venv && uv pip install onnxruntime-openvino")
+def run(command, folder="."):
+    """In the environment `venv`, if the test has made one."""
+    here = Path("venv").absolute()
+    path = f"{here}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env = os.environ | {"VIRTUAL_ENV": str(here), "PATH": path, "PYTHONPATH": ""}
+    done = subprocess.run(command, shell=True, capture_output=True, text=True, env=env, cwd=folder)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.heavy
+@on_x86_linux
+def test_the_readmes_install_keeps_another_build():
+    run(f"uv venv --python {sys.executable} venv && uv pip install onnxruntime-webgpu")
     run(re.search(r"echo onnxruntime \|.*", (ROOT / "README.md").read_text("utf-8"))[0], ROOT)
     assert json.loads(run("partition backends --json"))["clash"] is None
+    assert "WebGpuExecutionProvider" in run("partition backends onnxruntime")
 
-    spec = "-b onnxruntime:provider=OpenVINOExecutionProvider,device_type=CPU --strict"
+
+@pytest.fixture
+def webgpu(monkeypatch):
+    """The plugin's spec, on Chromium's software renderer. That is chosen as a process starts."""
+    plugin = pytest.importorskip("onnxruntime_ep_webgpu")
+    if not (driver := Path("/usr/lib/chromium/vk_swiftshader_icd.json")).exists():
+        pytest.skip("needs Chromium's Vulkan driver")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(driver.parent))
+    monkeypatch.setenv("VK_ICD_FILENAMES", str(driver))
+    monkeypatch.setenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
+    return f"-b onnxruntime:provider=WebGpu,library={plugin.get_library_path()} --strict"
+
+
+@pytest.mark.heavy
+def test_a_provider_gets_what_it_really_takes(webgpu):
     model = parse("""g (float[2, 3, 3] x) => (float[2] y) {
         [a] a = Relu(x) [b] b = Sigmoid(a) [det] d = Det(b) [c] c = Tanh(d) [e] y = Neg(c) }""")
     onnx.save(model, "m.onnx")
-    cut = json.loads(run(f"partition m.onnx {spec} --json"))
+    cut = json.loads(run(f"partition m.onnx {webgpu} --json"))
     assert [region["nodes"] for region in cut["regions"]] == [["a", "b"], ["c", "e"]]
     assert [(left["node"], left["reason"]) for left in cut["fallback"]] == [
-        ("det", "OpenVINO leaves it to the CPU")
+        ("det", "WebGpu leaves it to the CPU")
     ]
-    assert "2 regions offloaded" in run("partition run m.partitioned.onnx --check --strict")
-    inputs = f"--inputs {corpus.CACHE}/resnet50.0.npz"
-    out = run(f"partition run {corpus.path('resnet50')} {spec} {inputs} --check")
-    assert "1 region offloaded" in out
-    assert "OK: the same answers" in out
+    assert "2 regions offloaded" in run(f"partition run m.partitioned.onnx {webgpu} --check")
 
     run("uv pip install onnxruntime")
     clash = json.loads(run("partition backends --json"))["clash"]
@@ -126,20 +140,19 @@ def test_session_may_take_the_place_of_onnxruntimes_own(monkeypatch):
     assert isinstance(session.program.steps[0].run._run.unguarded, runner.Runner)
 
 
-@pytest.mark.slow
-def test_webgpu_keeps_arithmetic_on_sizes_in_its_regions_on_both_sides_of_a_cut():
-    plugin = pytest.importorskip("onnxruntime_ep_webgpu")
-    spec = f"onnxruntime:provider=WebGpu,library={plugin.get_library_path()}"
+@pytest.mark.heavy
+def test_arithmetic_on_sizes_stays_in_a_providers_regions_on_both_sides_of_a_cut(webgpu):
     model = parse("""g (float[N, M] x) => (float[N, M] y) {
         one = Constant <value = int64 {1}> ()
         shape = Shape(x) columns = Gather(shape, one) real = Cast <to = 1> (columns)
         root = Sqrt(real) scaled = Div(x, root)
         [cut] found = NonZero(scaled) sizes = Shape(found) count = Gather(sizes, one)
         share = Cast <to = 1> (count) factor = Reciprocal(share) y = Mul(scaled, factor) }""")
-    part = transform(model, spec, strict=True)
-    assert [left.node for left in part.fallback] == ["cut"]
-    session, x = Session(part, strict=True), normal(3, 4)
-    assert_same(session.run(None, {"x": x}), [x / 2 / 12])
-    assert all(region["runs"] for region in session.stats()["regions"])
-    left = {each.op for each in transform(corpus.path("piper"), spec).fallback}
+    onnx.save(model, "m.onnx")
+    np.save("x", x := normal(3, 4))
+    done = json.loads(run(f"partition run m.onnx {webgpu} --inputs x.npy -o y.npz --json"))
+    assert [(each["nodes"], each["runs"]) for each in done["stats"]["regions"]] == [(5, 1), (5, 1)]
+    assert_same(np.load("y.npz")["y"], x / 2 / 12)
+    cut = json.loads(run(f"partition {corpus.path('piper')} {webgpu} --json --dry-run"))
+    left = {each["op"] for each in cut["fallback"]}
     assert left.isdisjoint({"Shape", "Gather", "Unsqueeze", "Concat", "ConstantOfShape"})

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from helpers import normal, parse, relative_error, stock, unoptimised, with_weights
+from helpers import normal, parse, relative_error, unoptimised, with_weights
 from onnxifi_py import OnnxifiError, Session, quantize, transform
 
 OPS = "Add Conv Div Gather MatMul Mul Reshape ReduceSum Sigmoid Softmax Sqrt Sub Transpose"
@@ -34,7 +34,7 @@ def pictures(count=8):
 
 def error(result, model, feed):
     return relative_error(
-        stock(result.model).run(None, feed)[0], unoptimised(model).run(None, feed)[0]
+        unoptimised(result.model).run(None, feed)[0], unoptimised(model).run(None, feed)[0]
     )
 
 

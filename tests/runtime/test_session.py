@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -197,23 +198,25 @@ def test_an_op_that_nothing_runs_is_named():
 
 
 @pytest.mark.heavy
-def test_the_fallback_takes_custom_op_libraries(monkeypatch):
-    monkeypatch.setenv(
-        "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "upb"
-    )  # to undo the import's change
-    extensions = pytest.importorskip("onnxruntime_extensions")
+@pytest.mark.skipif(sys.platform != "linux", reason="it names the library as Linux does")
+def test_the_fallback_takes_custom_op_libraries():
+    # There is no build for this Python, but onnxruntime loads the library without importing it.
+    older = "--no-deps", "--python-version", "3.13", "--target", "extensions"
+    install = sys.executable, "-m", "pip", "install", "-q", *older, "onnxruntime-extensions"
+    subprocess.run(install, check=True)
+    library = str(next(Path("extensions").rglob("*.so")).absolute())
     model = parse(
         """g (float[4] x) => (float[4] y) {
         a = Relu(x) n, p = ai.onnx.contrib.NegPos(x) y = Add(a, n) }""",
         domains=["ai.onnx.contrib"],
     )
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("n", 1, [4]))
-    session = Session(transform(model, strict=True), custom_ops=[extensions.get_library_path()])
+    session = Session(transform(model, strict=True), custom_ops=[library])
     assert_same(session.run(None, {"x": X}), [X])
     assert session.regions[0].nodes == ["Relu_1", "Add_1"]
     options = onnxruntime.SessionOptions()
-    options.register_custom_ops_library(extensions.get_library_path())
-    for given in ({"custom_ops": [extensions.get_library_path()]}, {"sess_options": options}):
+    options.register_custom_ops_library(library)
+    for given in ({"custom_ops": [library]}, {"sess_options": options}):
         part = transform(model, Toy("Relu", "Add"))
         assert verify(part, {"x": X}, **given).outputs == {"y": 0}
         assert len(split(part, "pieces", {"x": X}, **given)["pieces"][-1]["samples"]) == 1

@@ -11,11 +11,7 @@ import pytest
 from helpers import ROOT, assert_same, counts, normal, parse, placed, stock, with_weights
 from onnxifi_py import OnnxifiError, OnnxifiWarning, Session, check_backend, load_backend, transform
 
-pytestmark = [
-    pytest.mark.heavy,
-    pytest.mark.checked,
-    pytest.mark.skipif(sys.version_info >= (3, 13), reason="numpy 1.26 has no wheel for it"),
-]
+pytestmark = [pytest.mark.heavy, pytest.mark.checked]
 GUIDE = (ROOT / "docs/plugins.md").read_text("utf-8").partition("## An SDK in another Python")[2]
 ENGINE, OURS = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)[:2]
 MODEL = with_weights(
@@ -28,12 +24,12 @@ MODEL = with_weights(
 
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sdk")
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-    install = "install", "-q", "--no-compile", "numpy==1.26.4", "onnx==1.16.2"
-    subprocess.run(
-        [sys.executable, "-m", "pip", "--python", folder / "bin/python", *install], check=True
-    )
+    folder, uv = tmp_path_factory.mktemp("sdk"), (sys.executable, "-m", "uv", "-q")
+    older = "--python", ">=3.9,<3.13", "--no-python-downloads", "--no-project"
+    if subprocess.run([*uv, "venv", *older, folder], cwd=folder).returncode:
+        pytest.skip("numpy 1.26 needs a Python from 3.9 to 3.12")
+    install = "pip", "install", "--python", folder, "numpy==1.26.4", "onnx==1.16.2"
+    subprocess.run([*uv, *install], check=True)
     return folder
 
 

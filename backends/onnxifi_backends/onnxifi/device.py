@@ -11,14 +11,13 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from onnxifi_backends.onnxifi import abi
 from onnxifi_py import DeclinedError, OnnxifiError
 
-T = TypeVar("T")
 Arrays = Mapping[str, np.ndarray]
 
 
@@ -42,7 +41,7 @@ class _Owner:
                 future.set_exception(error)
             del job, future  # or they would keep a graph alive
 
-    def __call__(self, job: Callable[[], T]) -> T:
+    def __call__[T](self, job: Callable[[], T]) -> T:
         if threading.current_thread() is self._thread:  # the collector may run anywhere
             return job()
         if not self._thread.is_alive():

@@ -6,14 +6,13 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx_ir as ir
 import torch
 
 from onnxifi_py import attribute, op_name
 
-F = TypeVar("F", bound=Callable[..., Any])
 _T = ir.DataType
 FP8 = frozenset({_T.FLOAT8E4M3FN, _T.FLOAT8E5M2})
 FLOATS = frozenset({_T.FLOAT, _T.DOUBLE, _T.FLOAT16, _T.BFLOAT16})
@@ -55,7 +54,7 @@ class Op:
 OPS: dict[str, Op] = {}
 
 
-def op(name: str, **facts: Any) -> Callable[[F], F]:
+def op[F: Callable[..., Any]](name: str, **facts: Any) -> Callable[[F], F]:
     """Register the decorated function for these ops."""
 
     def register(function: F) -> F:

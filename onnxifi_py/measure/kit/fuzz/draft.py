@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,7 +13,6 @@ from onnx import helper, numpy_helper
 
 from onnxifi_py.backend.discovery import FALLBACK, backend_class
 
-T = TypeVar("T")
 Shape = Sequence[int]
 _MOST_ELEMENTS = 20_000
 
@@ -73,7 +72,7 @@ class Draft:
         self.results: list[Value] = []  # of the steps
         self._count = 0
 
-    def pick(self, *choices: T) -> T:
+    def pick[T](self, *choices: T) -> T:
         return self.random.choice(choices)
 
     def chance(self, probability: float) -> bool:
