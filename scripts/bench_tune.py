@@ -1,6 +1,6 @@
 """Tuned models beside onnxruntime, its OpenVINO provider, and every single engine.
 
-    python -m venv peer && peer/bin/pip install onnxruntime-openvino
+    python3.13 -m venv peer && peer/bin/pip install onnxruntime-openvino
     python scripts/bench_tune.py peer/bin/python [MODEL ...]
 
 Each model is tuned on three samples, and then checked and timed on three others.

@@ -1,3 +1,8 @@
+import os
+
+# The tests run side by side, and the idle threads of numpy and torch would spin on each other's cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import onnxifi_py  # noqa: F401  (first, so that the engines' telemetry is off)
 
 # isort: split

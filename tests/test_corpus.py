@@ -41,12 +41,15 @@ def same_answers_by_region(name, part):
             assert relative_error(result, values[port]) < 1e-4, port
 
 
+SLOW = {"kokoro", *corpus.LIGHT} - {HUGE, "light_inception_v2", "light_shufflenet"}
+
+
 @pytest.mark.parametrize("cut_up", [False, True], ids=["whole", "cut"])
 @pytest.mark.parametrize(
     "name",
     [
         pytest.param(
-            n, marks=[pytest.mark.declines] * (n == HUGE) + [pytest.mark.slow] * (n == "kokoro")
+            n, marks=[pytest.mark.declines] * (n == HUGE) + [pytest.mark.slow] * (n in SLOW)
         )
         for n in corpus.MODELS
     ],

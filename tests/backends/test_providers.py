@@ -64,6 +64,12 @@ def test_the_readmes_install_keeps_another_build():
     assert json.loads(run("partition backends --json"))["clash"] is None
     assert "WebGpuExecutionProvider" in run("partition backends onnxruntime")
 
+    run("uv pip install onnxruntime")
+    clash = json.loads(run("partition backends --json"))["clash"]
+    assert clash.endswith("onnxruntime onnxruntime-webgpu && pip install onnxruntime-webgpu")
+    run(clash.partition("run: ")[2].replace("pip ", "uv pip ").replace("-y ", ""))
+    assert "WebGpuExecutionProvider" in run("partition backends onnxruntime")
+
 
 @pytest.fixture
 def webgpu(monkeypatch):
@@ -88,12 +94,6 @@ def test_a_provider_gets_what_it_really_takes(webgpu):
         ("det", "WebGpu leaves it to the CPU")
     ]
     assert "2 regions offloaded" in run(f"partition run m.partitioned.onnx {webgpu} --check")
-
-    run("uv pip install onnxruntime")
-    clash = json.loads(run("partition backends --json"))["clash"]
-    assert clash.endswith("onnxruntime onnxruntime-openvino && pip install onnxruntime-openvino")
-    run(clash.partition("run: ")[2].replace("pip ", "uv pip ").replace("-y ", ""))
-    assert "OpenVINOExecutionProvider" in run("partition backends onnxruntime")
 
 
 def test_two_fine_tunes_get_other_graph_names_since_providers_key_their_caches_by_those(

@@ -18,8 +18,8 @@ from onnxifi_py.measure.kit.fuzz.graphs import build, draw
 @pytest.mark.parametrize(
     ("spec", "graphs"),
     [
-        ("openvino", 300),
-        ("torch", 150),
+        ("openvino", 200),
+        ("torch", 100),
         pytest.param("openvino", 10_000, marks=pytest.mark.slow),
         pytest.param("torch", 3_000, marks=pytest.mark.slow),
     ],

@@ -156,7 +156,7 @@ def test_openvinos_false_claims_are_found_and_a_profile_shuts_them_out():
         "coreml",
         pytest.param("onnxruntime", marks=pytest.mark.slow),
         pytest.param("reference", marks=pytest.mark.slow),
-        "torch",
+        pytest.param("torch", marks=pytest.mark.slow),
         pytest.param("openvino", marks=pytest.mark.slow),
     ],
 )

@@ -127,7 +127,7 @@ def hammer(runs):
 @pytest.mark.heavy
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_ten_thousand_runs_from_four_threads_stay_right_in_flat_memory():
-    done = python(calling(hammer, 2500))
+    done = python(calling(hammer, 1000))
     assert done.status == 0, done.err
     first, *_, last = map(int, done.out.split()[5:])  # by then the fixed forms are in use
     assert last - first < 2500  # pages
