@@ -33,6 +33,11 @@ def pytest_itemcollected(item):
         item.add_marker("heavy")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest test comes first, or one core would be idle at the end."""
+    items.sort(key=lambda item: not item.name.startswith("test_the_node_tests"))
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--declining",

@@ -44,7 +44,9 @@ def same_answers_by_region(name, part):
 SLOW = {"kokoro", *corpus.LIGHT} - {HUGE, "light_inception_v2", "light_shufflenet"}
 
 
-@pytest.mark.parametrize("cut_up", [False, True], ids=["whole", "cut"])
+@pytest.mark.parametrize(
+    "cut_up", [pytest.param(False, marks=pytest.mark.slow), True], ids=["whole", "cut"]
+)
 @pytest.mark.parametrize(
     "name",
     [

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-QUICK = {"models": 400, "profiles": 150, "manifests": 150, "caches": 15}
+QUICK = {"models": 200, "profiles": 150, "manifests": 150, "caches": 15}
 
 
 @pytest.mark.heavy

@@ -65,7 +65,7 @@ def mixed_graph(rng, shape):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    "batch", [b if b < 2 else pytest.param(b, marks=pytest.mark.slow) for b in range(30)]
+    "batch", [b if b < 1 else pytest.param(b, marks=pytest.mark.slow) for b in range(30)]
 )
 @pytest.mark.parametrize("backend", ["openvino", "torch"])
 def test_random_mixes_of_floats_booleans_and_integers(backend, batch):

@@ -65,7 +65,7 @@ def test_the_command(partition):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("name", ["resnet50", "minilm"])
+@pytest.mark.parametrize("name", [pytest.param("resnet50", marks=pytest.mark.slow), "minilm"])
 @pytest.mark.parametrize("activations", [False, True])
 def test_real_models_shrink_and_err_as_on_the_reference(name, activations):
     result = quantize(

@@ -153,7 +153,7 @@ def test_openvinos_false_claims_are_found_and_a_profile_shuts_them_out():
     "name",
     [
         "nnapi",
-        "coreml",
+        pytest.param("coreml", marks=pytest.mark.slow),
         pytest.param("onnxruntime", marks=pytest.mark.slow),
         pytest.param("reference", marks=pytest.mark.slow),
         pytest.param("torch", marks=pytest.mark.slow),

@@ -113,7 +113,13 @@ def test_regions_inside_bodies_are_checked_when_the_inputs_reach_them():
 @pytest.mark.heavy
 @pytest.mark.parametrize(
     "name",
-    ["minilm", "minilm_int8", "ppocr", "silero", pytest.param("piper", marks=pytest.mark.slow)],
+    [
+        "minilm",
+        pytest.param("minilm_int8", marks=pytest.mark.slow),
+        "ppocr",
+        "silero",
+        pytest.param("piper", marks=pytest.mark.slow),
+    ],
 )
 def test_real_models_raise_no_false_alarm(name):
     verdict = verify(corpus.path(name), corpus.sample(name))

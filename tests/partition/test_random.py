@@ -113,7 +113,7 @@ def check(seed):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    "batch", [b if b < 4 else pytest.param(b, marks=pytest.mark.slow) for b in range(100)]
+    "batch", [b if b < 2 else pytest.param(b, marks=pytest.mark.slow) for b in range(100)]
 )
 def test_a_hundred_random_graphs(batch):
     for seed in range(batch * 100, batch * 100 + 100):

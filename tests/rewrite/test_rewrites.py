@@ -211,7 +211,7 @@ def test_minilm_fits_a_static_profile_given_its_shape():
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("limits", ["", "opset = [11, 13]"])
+@pytest.mark.parametrize("limits", ["", pytest.param("opset = [11, 13]", marks=pytest.mark.slow)])
 def test_vit_without_gelu_and_layer_norm_is_one_region(limits):
     primitives = ["ReduceMean", "Sub", "Mul", "Div", "Sqrt", "Add", "Erf"]
     part = transform(

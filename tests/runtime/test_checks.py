@@ -370,7 +370,14 @@ def test_the_repaired_cut_is_saved_from_the_command_line(partition, recwarn):
 @pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore:The model amplifies rounding")
 @pytest.mark.parametrize(
-    "name", ["minilm", "ppocr", "silero", "piper", pytest.param("kokoro", marks=pytest.mark.slow)]
+    "name",
+    [
+        "minilm",
+        "ppocr",
+        "silero",
+        pytest.param("piper", marks=pytest.mark.slow),
+        pytest.param("kokoro", marks=pytest.mark.slow),
+    ],
 )
 def test_a_real_model_raises_no_false_alarm(name):
     session = Session(transform(corpus.path(name), strict=True))
