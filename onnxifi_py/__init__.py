@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Both engines send telemetry on import unless they find these. So does the hub's client.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -16,6 +16,7 @@ from onnxifi_py.dropin import exact
 from onnxifi_py.dropin.plain import Plain, Stock, stamp
 from onnxifi_py.dropin.switch import Switch
 from onnxifi_py.dropin.wishes import wishes_of
+from onnxifi_py.memory import return_free_memory
 
 _ON_THE_PROCESSOR = {"CPUExecutionProvider", "AzureExecutionProvider"}
 _ENGINES = ("_sess", "_input_meminfos", "_output_meminfos", "_input_epdevices")
@@ -83,6 +84,7 @@ class InferenceSession(Stock, metaclass=_StandsIn):  # type: ignore[misc]
             path = self._model_path  # type: ignore[has-type]
             super().__init__(model, **arguments)
             self._model_path, source, stamps = path, model, {}
+        return_free_memory()  # of reading the model
         self._why_plain = self._why_not_switch(source)
         if not self._why_plain:
             arguments["sess_options"] = self.get_session_options()  # a copy, which stays as it is
