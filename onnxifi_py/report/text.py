@@ -63,13 +63,6 @@ def _not_shipped(part: Partition) -> list[str]:
 def advice(part: Partition, *, fixes: bool) -> list[str]:
     """Sentences on what would give fewer or better regions."""
     lines = []
-    if fixes and any(
-        min(b.regions_saved, b.flops_gained, b.bytes_removed) < 0 for b in part.blockers
-    ):
-        lines.append(
-            "A negative figure is a cost: the nodes around these stay behind, so taking only these "
-            "adds a region, or moves a cut to a larger tensor"
-        )
     steps = part.fixes if fixes else []
     for fix in steps:
         ops = "this op" if len(fix.ops) == 1 else f"these {len(fix.ops)} ops"
@@ -90,6 +83,13 @@ def advice(part: Partition, *, fixes: bool) -> list[str]:
         least = scaled(max(_REAL_WORK * part.totals.flops, 1), "").replace(" ", "")
         lines.append(
             f"{count(idle, 'region')} with no real work to do: drop with --min-flops {least}"
+        )
+    if fixes and any(
+        min(b.regions_saved, b.flops_gained, b.bytes_removed) < 0 for b in part.blockers
+    ):
+        lines.append(
+            "A negative figure is a cost: the nodes around these stay behind, so taking only these "
+            "adds a region, or moves a cut to a larger tensor"
         )
     return [*map(printable, lines)]
 
