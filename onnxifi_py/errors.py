@@ -58,7 +58,7 @@ def gist(error: BaseException) -> str:
     said = f"{error.problem}." if isinstance(error, BackendError) else str(error)
     if isinstance(error, KeyError):  # whose text is only the key
         said = f"KeyError: {said}"
-    text = " ".join(said.split()) or type(error).__name__
+    text = " ".join(said.partition("Stack backtrace:")[0].split()) or type(error).__name__
     return text if len(text) <= 400 else f"{text[:150]} ... {text[-240:]}"
 
 

@@ -297,6 +297,29 @@ def _split(cls: type[Backend], options: Mapping[str, str]) -> tuple[dict[str, st
     return own, {key: value for key, value in options.items() if key in ours}
 
 
+def _instance(cls: type[Backend], options: Mapping[str, str], settings: Settings) -> Backend:
+    """An ExternalBackend gets its interpreter first, since `__init__` may call the engine's half."""
+    if not issubclass(cls, ExternalBackend):
+        return cls(**options)
+    plugin = cls.__new__(cls)
+    plugin.python, plugin.timeout = settings.python or cls.python, settings.timeout or cls.timeout
+    cls.__init__(plugin, **options)
+    return plugin
+
+
+def with_recorded(spec: Spec, recorded: Mapping[str, Mapping[str, str]]) -> Spec:
+    """A spec that gives only what no file holds, such as `python`, gets the `recorded` options of its name."""
+    with contextlib.suppress(OnnxifiError):  # which comes again when it is loaded
+        find, label, written = _parsed(spec)
+        if isinstance(spec, str) and written and label != PROFILE:
+            cls = _checked(find(), label)
+            if written.keys().isdisjoint(cls.saved_options):
+                own = recorded.get(cls.name or cls.__name__.lower(), {})
+                plain = {*cls.saved_options}.intersection(_split(cls, own)[0]) - {REMOTE}
+                return spec + "".join(f",{k}={own[k]}" for k in sorted(plain) if "," not in own[k])
+    return spec
+
+
 def _create(
     find: Callable[[], type[Backend]],
     label: str,
@@ -322,8 +345,9 @@ def _create(
             raise OnnxifiError(f"Backend {label!r} needs its option {key!r}: {label}:{key}=...")
     try:
         # A profile is data, and pickles as that, in case its file is gone.
-        recipe = None if label == PROFILE else partial(cls, **options)
-        return _configured(Handle(cls(**options), None, recipe), settings | dict(given))
+        settings |= given
+        make = partial(_instance, cls, options, Settings().updated(settings))
+        return _configured(Handle(make(), None, None if label == PROFILE else make), settings)
     except OnnxifiError:
         raise
     except Exception as error:

@@ -64,6 +64,8 @@ class Handle:
                 plugin.python, plugin.timeout = wanted
         self.plugin, self.profile, self.recipe = plugin, profile, recipe
         self.name = plugin.name or type(plugin).__name__.lower()
+        if isinstance(plugin.saved_options, str):
+            raise OnnxifiError(f"The saved_options of backend {self.name!r} must be a tuple.")
         self.options = dict(plugin.options)
         self.precision = str(plugin.precision or "f32").lower()
         self.shapes, self.memory = plugin.shapes, plugin.memory

@@ -8,6 +8,7 @@ from typer import Exit, Option
 from onnxifi_py.cli import options
 from onnxifi_py.cli.cut_options import CutOptions, with_cut_options
 from onnxifi_py.cli.files import model_path, read_samples
+from onnxifi_py.errors import OnnxifiError
 
 
 @with_cut_options
@@ -27,6 +28,7 @@ def compile_(
     """Write one file with precompiled regions, for onnxruntime with the vendor's provider."""
     from onnxifi_py.export.compile import compile_model
     from onnxifi_py.model.atomic import check_target
+    from onnxifi_py.model.read import is_partitioned
     from onnxifi_py.partition.result import Partition
     from onnxifi_py.report.commands import compile_report
     from onnxifi_py.report.text import partition_report
@@ -34,6 +36,8 @@ def compile_(
     path, samples = model_path(model), read_samples(inputs)
     output = output or Path(f"{path.stem}.compiled.onnx")
     check_target(output, [path, *(inputs or ())])
+    if "backend" not in cut_options.given and not is_partitioned(path):
+        raise OnnxifiError("Name the backend to compile for, such as -b qnn:soc_model=SM8650.")
     part = cut_options.partitioned(path)
     if isinstance(part, Partition) and not as_json:
         print(f"{partition_report(part, path.name)}\n")

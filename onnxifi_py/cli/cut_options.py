@@ -67,11 +67,12 @@ class CutOptions:
         self, path: Path, *, isolate: bool = False, ignoring: Collection[str] = ()
     ) -> PartitionedModel:
         """A file that is partitioned already keeps its cut, unless an option bears on that."""
-        from onnxifi_py.backend.discovery import handles_of
         from onnxifi_py.measure.verify import STARTING
         from onnxifi_py.model.read import is_partitioned
         from onnxifi_py.regions.partitioned import load
-        from onnxifi_py.runtime.assignment import copies_wanted, on_its_own
+        from onnxifi_py.report.text import where
+        from onnxifi_py.runtime.assignment import handles_for, on_its_own
+        from onnxifi_py.wording import printable
 
         if not is_partitioned(path):
             return self.transform(path, isolate=isolate)
@@ -80,13 +81,16 @@ class CutOptions:
             part = load(path, has_custom_ops=True)
             if not specs:
                 return part
-            given = handles_of(
-                specs, distrust=STARTING if isolate else 0, copies=copies_wanted(part)
-            )
+            given = handles_for(part, specs, STARTING if isolate else 0)
             if kept := on_its_own(part, given):
                 return kept
-        flags = ", ".join(_spellings(name)[-1] for name in sorted(others))
-        print(f"The file's cut is set aside, and made anew for {flags}.", file=sys.stderr)
+            change = f"-b {', '.join(backend.label for backend in given)}"
+            old = ", ".join(dict.fromkeys(map(where, part.regions))) or "no backend"
+            note = f"The file's cut for {old} is set aside, and made anew for {change}."
+        else:
+            flags = ", ".join(_spellings(name)[-1] for name in sorted(others))
+            note = f"The file's cut is set aside, and made anew for {flags}."
+        print(printable(note), file=sys.stderr)
         return self.transform(path, isolate=isolate)
 
 

@@ -13,6 +13,7 @@ from onnxifi_py.dropin.session import InferenceSession
 from onnxifi_py.dropin.wishes import wishes_of
 
 _UNTOUCHED = ("onnxruntime.capi", "onnxifi_py", "onnxifi_backends")
+_patches: list[patch] = []
 
 
 class patch:
@@ -41,6 +42,8 @@ class patch:
         self._places = [*_places(self._modules, self._old)]
         for names, name in self._places:
             names[name] = self._new
+        self._is_undone = False
+        _patches.append(self)
 
     def __enter__(self) -> Self:
         return self
@@ -49,7 +52,15 @@ class patch:
         self.undo()
 
     def undo(self) -> None:
-        """Put onnxruntime's class back. Sessions that were made meanwhile go on as they are."""
+        """Put onnxruntime's class back. Sessions that were made meanwhile go on as they are.
+
+        Under a later patch, it takes effect when that is undone too.
+        """
+        self._is_undone = True
+        while _patches and _patches[-1]._is_undone:
+            _patches.pop()._restore()
+
+    def _restore(self) -> None:
         for names, name in (*self._places, *_places(set(sys.modules) - self._modules, self._new)):
             names[name] = self._old
 

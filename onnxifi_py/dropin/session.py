@@ -75,6 +75,7 @@ class InferenceSession(Stock, metaclass=_StandsIn):  # type: ignore[misc]
         wishes = wishes_of(backend, tolerance, score, min_score)
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         source = os.path.abspath(path_or_bytes) if is_path else path_or_bytes
+        name = source if is_path else "A model given as bytes"
         stamps = {source: stamp(source)} if is_path else {}
         exacting = exact.prepared(sess_options)
         arguments = {"providers": providers, "provider_options": provider_options, **kwargs}
@@ -88,7 +89,7 @@ class InferenceSession(Stock, metaclass=_StandsIn):  # type: ignore[misc]
         self._why_plain = self._why_not_switch(source)
         if not self._why_plain:
             arguments["sess_options"] = self.get_session_options()  # a copy, which stays as it is
-            self._switch = Switch(Plain(self._moved_out(), source, stamps, arguments), wishes)
+            self._switch = Switch(name, Plain(self._moved_out(), source, stamps, arguments), wishes)
             self._lease: _Lease | None = _Lease(self._switch)
 
     def _is_on_processor(self) -> bool:

@@ -35,8 +35,8 @@ _switches: weakref.WeakSet[Switch] = weakref.WeakSet()
 class Switch:
     """`state` is "watching", "trying" in a worker, "comparing" on live requests, or "settled"."""
 
-    def __init__(self, plain: Plain, wishes: Wishes) -> None:
-        self.plain, self.wishes = plain, wishes
+    def __init__(self, name: str, plain: Plain, wishes: Wishes) -> None:
+        self._name, self.plain, self.wishes = name, plain, wishes
         self.answer: Callable[..., Any] = self._answer
         self.state, self.reason = "watching", "it has not been busy for long enough to try others"
         self.verdict: Mapping[str, Any] = {}
@@ -152,9 +152,7 @@ class Switch:
 
     def _enter(self, state: str, reason: str) -> None:
         self.state, self.reason = state, reason
-        source = self.plain.source
-        name = source if isinstance(source, str) else f"A model of {len(source):,} bytes"
-        log.info("%s: %s, on %s: %s", name, state, self.engine, reason)
+        log.info("%s: %s, on %s: %s", self._name, state, self.engine, reason)
 
     @property
     def engine(self) -> str:
@@ -215,7 +213,7 @@ class Switch:
             self.interrupt()
             if self.state != "settled":
                 unseen = "no request has been seen that has only arrays, and no run options"
-                self.postpone("the trial was interrupted" if self.traffic.looks else unseen)
+                self.postpone("settle() was called" if self.traffic.looks else unseen)
                 self._due = BUSY
                 if self.traffic.looks:
                     self._new_referee().decide(live=False)

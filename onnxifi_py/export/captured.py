@@ -44,13 +44,16 @@ def verify_captured(
         if captured.is_dir()
         else [captured]
     )
-    errors, unchecked = {}, {piece["file"]: None for piece in pieces if piece["offloaded"]}
+    if captured.resolve() == folder.resolve():
+        raise OnnxifiError(f"{captured} is the split itself. Give the device's own outputs.")
+    errors, offloaded = {}, [file for file, piece in files.items() if piece["offloaded"]]
+    missing = dict.fromkeys(offloaded)
 
     usual = [checked_tolerance(None)]
 
     def compare(file: str, port: Port, read: Callable[[np.ndarray], np.ndarray]) -> None:
         name, kind = port["name"], port["type"]
-        unchecked.pop(files[file]["file"], None)
+        missing.pop(file, None)
         usual.append(checked_tolerance(files[file].get("tolerance")))
         if (expected := read_arrays(folder / file).get(name)) is None:
             raise OnnxifiError(f"{folder / file} has lost {name!r}. Split the model again.")
@@ -78,12 +81,15 @@ def verify_captured(
         for name, array in read_arrays(path).items():
             if name not in homes:
                 raise OnnxifiError(
-                    f"{path} holds {name!r}, which no piece gives.{suggest(name, homes)}"
+                    f"{path} holds {name!r}, which no piece gives.{suggest(name, homes)} "
+                    f"The names are: {', '.join([*homes][:8])}."
                 )
             compare(*homes[name], lambda _, array=array: array)  # type: ignore[misc]
     if not errors:
         raise OnnxifiError(
-            f"{captured} holds no outputs. Name its files like the split's, such as {next(iter(files))}."
+            f"{captured} holds no outputs. Name its files like the split's, such as {[*offloaded, *files][0]}."
         )
+    begun = {files[file]["file"] for file in offloaded if file not in missing}
+    unchecked = {f if files[f]["file"] in begun else files[f]["file"]: None for f in missing}
     allowed = max(usual) if tolerance is None else checked_tolerance(tolerance)
     return Verdict(allowed, [], [], errors, unchecked=list(unchecked))

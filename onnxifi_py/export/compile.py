@@ -11,7 +11,7 @@ from typing import Any
 
 import onnx
 
-from onnxifi_py.backend.discovery import Spec, handles_of
+from onnxifi_py.backend.discovery import Spec
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError, OnnxifiWarning, gist
 from onnxifi_py.export.ports import with_device_layouts
@@ -33,7 +33,7 @@ from onnxifi_py.regions.enclosed import Enclosed, enclosed
 from onnxifi_py.regions.engines import Engines
 from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.regions.region import Region
-from onnxifi_py.runtime.assignment import assign
+from onnxifi_py.runtime.assignment import assign, handles_for
 from onnxifi_py.runtime.checks.difference import Difference
 from onnxifi_py.runtime.checks.tolerance import checked_tolerance, usual_tolerance
 from onnxifi_py.runtime.checks.trial import draws
@@ -130,7 +130,7 @@ def compilers_of(
     part: PartitionedModel, given: Spec | Iterable[Spec]
 ) -> list[tuple[Region, Handle]]:
     """Each region with its backend, which must be able to precompile."""
-    assigned = assign(part, handles_of(given), Engines(), strict=True)
+    assigned = assign(part, handles_for(part, given), Engines(), strict=True)
     for region, backend in assigned:
         if "precompile" not in backend.answers:
             raise OnnxifiError(

@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 import onnx
 
-from onnxifi_py.backend.discovery import Spec, handles_of
+from onnxifi_py.backend.discovery import Spec
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.errors import OnnxifiError, gist
 from onnxifi_py.export.compile import compilers_of, precompiled
@@ -34,7 +34,7 @@ from onnxifi_py.regions.engines import Engines
 from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.regions.pieces import Piece, pieces_of
 from onnxifi_py.regions.region import Region
-from onnxifi_py.runtime.assignment import assign
+from onnxifi_py.runtime.assignment import assign, handles_for
 from onnxifi_py.runtime.checks.tolerance import usual_tolerance
 from onnxifi_py.runtime.feeds import Samples, samples_of
 from onnxifi_py.runtime.session import Libraries
@@ -60,8 +60,8 @@ def split(
     """
     if sample_format not in get_args(SampleFormat):
         raise OnnxifiError(f"Samples are written as npz, npy or raw, not {sample_format!r}.")
-    backends = handles_of(backends)
     part, turned = with_device_layouts(load(model, has_custom_ops=bool(custom_ops or sess_options)))
+    backends = handles_for(part, backends)
     compilers = dict(compilers_of(part, backends)) if compile else {}
     tolerances = _tolerances(part, backends) if inputs is not None else {}
     fallback = {"sess_options": sess_options, "custom_ops": custom_ops}
@@ -114,10 +114,10 @@ def split(
     return manifest
 
 
-def _tolerances(part: PartitionedModel, given: Spec | Iterable[Spec]) -> dict[Region, float]:
+def _tolerances(part: PartitionedModel, given: Sequence[Handle]) -> dict[Region, float]:
     """What suits each region's backend, if those can be loaded here."""
     try:
-        assigned = assign(part, handles_of(given), Engines(), strict=True)
+        assigned = assign(part, given, Engines(), strict=True)
     except OnnxifiError:
         return {}
     usual = {backend: usual_tolerance(backend, part.source) for backend in {b for _, b in assigned}}

@@ -23,7 +23,7 @@ from onnxifi_py.regions.blame import Atom, head_of, nodes_of
 from onnxifi_py.regions.engines import Engines
 from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.regions.region import Region
-from onnxifi_py.runtime.assignment import assign, placed
+from onnxifi_py.runtime.assignment import assign, handles_for, placed
 from onnxifi_py.runtime.checks.difference import Difference, Measure, failure
 from onnxifi_py.runtime.checks.tolerance import checked_tolerance
 from onnxifi_py.runtime.checks.trial import Judge, Trial
@@ -60,7 +60,7 @@ def verify(
     """
     fallback = {"sess_options": sess_options, "custom_ops": custom_ops}
     part = load(model, has_custom_ops=bool(custom_ops or sess_options))
-    given = handles_of(backends, distrust=STARTING)
+    given = handles_for(part, backends, STARTING)
     if not part.regions and part.tolerance is None and part is not model:
         given = given or handles_of("openvino", distrust=STARTING)
         part = transform(model, given)  # type: ignore[arg-type]

@@ -34,11 +34,12 @@ def why_not_tensor(
     if value.dtype != dtype and not {value.dtype.kind, dtype.kind} <= {*"OUS"}:
         return f"has type {value.dtype}, not {dtype}"
     if not fits(value.shape, shape):
-        return f"has shape {shape_text(value.shape)}, not {shape_text(shape)}{_layout_hint(value.shape, shape)}"
+        return f"has shape {shape_text(value.shape)}, not {shape_text(shape)}{layout_hint(value.shape, shape)}"
     return None
 
 
-def _layout_hint(found: tuple[int, ...], wanted: Shape | None) -> str:
+def layout_hint(found: tuple[int, ...], wanted: Shape | None) -> str:
+    """The end of a sentence, if the shape is the wanted one in another order."""
     if len(found) > 2 and fits((found[0], found[-1], *found[1:-1]), wanted):
         return ", which looks like channels last (NHWC) in place of first"
     if len(found) > 2 and fits((found[0], *found[2:], found[1]), wanted):

@@ -197,8 +197,10 @@ class Partition(PartitionedModel):
 
     @property
     def needs_integers(self) -> bool:
-        """Whether its backend takes none of a float model, and lets no float into a region."""
-        if self.regions or any(node.op in QUANTIZE for node in self.source.nodes.values()):
+        """Whether its backend takes next to none of a float model, and lets no float into a region."""
+        if self.totals.share > 0.01 or any(
+            node.op in QUANTIZE for node in self.source.nodes.values()
+        ):
             return False
         floats = {"x": onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [1, 1, 1, 1])}
         return bool(self.backends[0].ask_about_values(floats))

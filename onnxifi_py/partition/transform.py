@@ -138,7 +138,10 @@ def _prepare(graph: Source, backends: Sequence[Handle], deny: list[str]) -> tupl
 
     model = read(graph, stays_whole).model
     if context_sources(model):
-        raise OnnxifiError("The model is precompiled, and cannot be cut again. Use the original.")
+        raise OnnxifiError(
+            "The model is precompiled, and cannot be cut again or verified. Use the original: "
+            "'partition compile --inputs' checks the file that it writes."
+        )
     known = claimed | functions | {node.op for node in model.nodes.values()}
     denied = {resolve_op(op, known) for op in deny}
     model = lower_trt(model, {op for op in claimed if not is_denied(op, denied)})

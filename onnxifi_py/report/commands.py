@@ -20,6 +20,7 @@ from onnxifi_py.runtime.checks.difference import Difference, least_tolerance, wo
 from onnxifi_py.wording import count, percent, printable, scaled, table
 
 _ROWS = 12
+_LARGE = 0.15  # an error at which a quantised model is seldom of use
 _USELESS = 1  # an error that no one would tolerate
 _NOTHING = "Nothing is offloaded. 'partition MODEL --explain', with the same options, says why."
 
@@ -82,13 +83,18 @@ def quantize_report(result: Quantized, *, generated: bool) -> str:
             *(_fit(fit) if fit else ()),
             f"  Against the float model, on {samples}:",
             *table(("Output", "Error"), rows, "<>"),
-            *(
-                []
-                if result.ok or not fit
-                else [f"  That is beyond the tolerance of {fit.tolerance:g}."]
-            ),
+            *(_judgement(result, fit) if fit else ()),
         ]
     )
+
+
+def _judgement(result: Quantized, fit: Placement) -> list[str]:
+    if not result.ok:
+        return [f"  That is beyond the tolerance of {fit.tolerance:g}."]
+    if fit.tolerance is not None or max(result.errors.values()) < _LARGE:
+        return []
+    wider = "--type int16, or " if result.dtype == "int8" else ""
+    return [f"  That is large. Try {wider}a --tolerance."]
 
 
 def _fit(fit: Placement) -> list[str]:
@@ -127,7 +133,8 @@ def split_report(manifest: Mapping[str, Any], folder: str) -> str:
     if not (any(piece["offloaded"] for piece in pieces) or manifest["not_shipped"]):
         lines.append(_NOTHING)
     if compiled := [name for piece in pieces for name in piece.get("compiled", ())]:
-        lines.append(f"Compiled: {', '.join(compiled[:_ROWS])}")
+        more = f" and {len(compiled) - _ROWS} more" if compiled[_ROWS:] else ""
+        lines.append(f"Compiled: {', '.join(compiled[:_ROWS])}{more}")
     return "\n".join(
         [*lines, "", f"Wrote {count(len(pieces), 'piece')} and manifest.json to {folder}"]
     )
@@ -215,7 +222,8 @@ def verify_report(verdict: Verdict) -> str:
 
 def _conclusion(verdict: Verdict) -> str:
     if verdict.ok:
-        return f"OK: the same answers as onnxruntime, at a tolerance of {verdict.tolerance:g}"
+        part = ", as far as they were captured" if verdict.unchecked else ""
+        return f"OK: the same answers as onnxruntime{part}, at a tolerance of {verdict.tolerance:g}"
     if not verdict.faults and any(check.is_idle for check in verdict.regions):
         return "FAILED: only the fallback ran. Give ordinary data with --inputs."
     return _mismatch(verdict.tolerance, verdict.largest)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from onnxifi_py.backend.discovery import from_file, handle_of
+from onnxifi_py.backend.discovery import Spec, from_file, handle_of, handles_of, with_recorded
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.backend.remote import RemoteHandle
 from onnxifi_py.errors import OnnxifiError, complain
@@ -76,7 +76,20 @@ def _is_remote(part: PartitionedModel, region: Region) -> bool:
     return region.device is not None and isinstance(part.backends[region.device], RemoteHandle)
 
 
-def copies_wanted(part: PartitionedModel) -> int | None:
+def handles_for(
+    part: PartitionedModel, specs: Spec | Iterable[Spec], distrust: float = 0
+) -> list[Handle]:
+    """The backends that a caller names for a model which is cut already."""
+    recorded: dict[str, Mapping[str, str]] = {}
+    for region in part.regions:
+        shared = recorded.get(region.backend, region.options).items() & region.options.items()
+        recorded[region.backend] = dict(shared)
+    every = [*specs] if isinstance(specs, Iterable) and not isinstance(specs, str) else [specs]
+    completed = [with_recorded(spec, recorded) for spec in every]
+    return handles_of(completed, distrust=distrust, copies=_copies_wanted(part))
+
+
+def _copies_wanted(part: PartitionedModel) -> int | None:
     """How often a single spec is loaded: once for each stage, if those are all of one kind."""
     stages = [region.stage for region in part.regions if region.stage is not None]
     return max(stages) + 1 if stages and len({r.backend for r in part.regions}) == 1 else None

@@ -12,7 +12,7 @@ from onnxifi_py.backend.tensor import DeviceTensor
 from onnxifi_py.errors import InputError, OnnxifiError, suggest
 from onnxifi_py.model.arrays import PLACE, UNNAMED, typed_as
 from onnxifi_py.model.index import Model
-from onnxifi_py.model.sizes import fits, shape_text
+from onnxifi_py.model.sizes import fits, layout_hint, shape_text
 from onnxifi_py.model.types import UNKNOWN, dims, input_shapes, nominal, numpy_type, type_text
 
 _MOST_GENERATED = 1 << 30  # elements
@@ -99,8 +99,8 @@ class Feeds:
             )
         if not fits(array.shape, shape):
             raise InputError(
-                f"Input {name!r} has shape {shape_text(array.shape)}, "
-                f"but the model takes {shape_text(shape)}."
+                f"Input {name!r} has shape {shape_text(array.shape)}"
+                f"{layout_hint(array.shape, shape)}, but the model takes {shape_text(shape)}."
             )
         return array
 

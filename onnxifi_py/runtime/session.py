@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self, get_args
 
 import onnx
 
-from onnxifi_py.backend.discovery import FALLBACK, Spec, handles_of
+from onnxifi_py.backend.discovery import FALLBACK, Spec
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.cache_folder import CacheChoice
 from onnxifi_py.errors import OnnxifiError, suggest
@@ -26,7 +26,7 @@ from onnxifi_py.names import required
 from onnxifi_py.regions.engines import Engines
 from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.regions.region import Region
-from onnxifi_py.runtime.assignment import assign, copies_wanted
+from onnxifi_py.runtime.assignment import assign, handles_for
 from onnxifi_py.runtime.builder import Builder, Schedule
 from onnxifi_py.runtime.cache import Cache
 from onnxifi_py.runtime.checks.probation import Check
@@ -114,7 +114,7 @@ class Session:
             ours = {FALLBACK, *(region.backend for region in regions)}
             providers = [each for each in providers if not (isinstance(each, str) and each in ours)]
         engines = Engines(sess_options=sess_options, providers=providers, custom_ops=custom_ops)
-        assigned = assign(part, handles_of(backends, copies=copies_wanted(part)), engines, strict)
+        assigned = assign(part, handles_for(part, backends), engines, strict)
         patterns = [device_outputs] if isinstance(device_outputs, str) else device_outputs
         wanted = {
             name for each in patterns for name in required(each, source.graph.outputs, "output")

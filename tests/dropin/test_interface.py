@@ -206,3 +206,12 @@ def test_shapes_from_before_a_review_are_not_new_after_it():
     same, other = (see(first.continued(), range(at, at + 40)) for at in (100, 150))
     assert same.workload().change_from(first.workload()) is None
     assert other.workload().change_from(first.workload()) == "more requests have new shapes"
+
+
+def test_patches_may_be_undone_in_any_order():
+    stock_class = onnxruntime.InferenceSession
+    first, second = patch(), patch(tolerance=1e-2)
+    first.undo()
+    assert onnxruntime.InferenceSession is not stock_class
+    second.undo()
+    assert onnxruntime.InferenceSession is stock_class

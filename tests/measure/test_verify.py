@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -228,3 +229,12 @@ def test_outputs_in_the_wrong_order_are_called_that():
     model = parse("g (float[4] x) => (float[4] a, float[4] b) { a = Neg(x) b = Abs(x) }")
     verdict = verify(transform(model, Planted("order")), {"x": X})
     assert verdict.regions[0].problem == "'a' and 'b' are returned in each other's place"
+
+
+def test_samples_that_a_device_left_out_are_named():
+    split(transform(chain("Neg"), Toy("Neg")), "pieces", [{"x": X}, {"x": 2 * X}])
+    Path("device").mkdir()
+    shutil.copy("pieces/piece_0.0.outputs.npz", "device")
+    assert verify_captured("pieces", "device").unchecked == ["piece_0.1.outputs.npz"]
+    with pytest.raises(OnnxifiError, match="the split itself"):
+        verify_captured("pieces", "pieces")

@@ -121,3 +121,21 @@ def test_a_spec_for_a_files_own_backend_keeps_its_cut(old, partition):
     assert "Wrote 3 pieces" in partition("split", "cut.onnx", *spec).out
     done = partition("split", "cut.onnx", "-b", "openvino")
     assert ("Wrote 1 piece" in done.out, "made anew for -b" in done.err) == (True, True)
+
+
+def test_python_alone_keeps_a_files_options_and_reaches_the_constructor(old, partition):
+    Path("old_engine.py").write_text(ENGINE + "def numpy(): return __import__('numpy').__version__")
+    more = """
+    saved_options = ("chip",)
+    def __init__(self, chip="a"):
+        self.chip = chip
+        assert self.call("numpy") == "1.26.4"
+    def precompile(self, subgraph):
+        return {".bin": self.chip.encode()}"""
+    Path("old_backend.py").write_text(OURS + more)
+    spec = f"old_backend:Old:python={old}"
+    transform(MODEL, f"{spec},chip=b").save("cut.onnx")
+    assert Session("cut.onnx", backends=spec).pieces[0].backend.options == {"chip": "b"}
+    for given, chip, note in ((spec, "b", ""), (f"{spec},chip=c", "c", "for old b is set aside")):
+        done = partition("split", "cut.onnx", "-b", given, "--compile")
+        assert (Path("cut.pieces/piece_0.bin").read_text(), note in done.err) == (chip, True)

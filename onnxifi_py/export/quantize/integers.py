@@ -53,18 +53,25 @@ def to_integers(job: Job, samples: Sequence[Feed], bits: int, tolerance: float |
         cause = next(causes, "Its main graph has no float32 arithmetic that the backend takes")
         raise OnnxifiError(f"Nothing of the model can be quantised. {cause}.")
     widest = 16 if bits == 16 or (tolerance is not None and scheme_for(model, backend, 16)) else 8
-    aim = tolerance
+    if widest > bits and tolerance is not None:
+        raised = dict.fromkeys(quantizer.widths, widest)
+        if quantizer.error(raised, on_all=True) > tolerance:  # its ranges are made for 8 bits
+            return to_integers(job, samples, widest, tolerance)
+    aim = floor = tolerance  # the simulated errors at which parts get more bits, and stay in float
     for _ in range(_MOST_TRIES):
-        widths = quantizer.widths if aim is None else quantizer.within(aim, widest)
+        widths = quantizer.within(aim, floor, widest)
         widths, part, differences = quantizer.measured(widths)
         if tolerance is None or aim is None or (error := largest(differences)) <= tolerance:
             break
         if not quantizer.judges_all and quantizer.error(widths, on_all=True) > tolerance:
             quantizer.judges_all = True
             continue
-        if quantizer.error(widths) <= tolerance and quantizer.spare_inexact(part, tolerance):
+        is_widest = min(widths.values()) >= widest
+        is_backends = is_widest and quantizer.error(widths) <= tolerance
+        if is_backends and quantizer.spare_inexact(part, tolerance):
             continue
         aim = min(aim, quantizer.error(widths)) * min(0.8, tolerance / error)
+        floor = aim if is_widest else floor
     source = with_codes(floats.source, _quantized(widths), quantizer.ranges[-1], scheme)
     quantizers = [node for node in source.graph.nodes if node.op in QUANTIZE | DEQUANTIZE]
     placement = Placement(
@@ -177,15 +184,17 @@ class _Quantizer:
             self._error(tuple(widths.items()), each) for each in {False, on_all or self.judges_all}
         )
 
-    def within(self, allowed: float, widest: int) -> Widths:
-        """The narrowest widths that meet it. Parts stay in float only if the widest codes do not."""
+    def within(self, aim: float | None, floor: float | None, widest: int) -> Widths:
+        """The narrowest widths for the aim. Parts stay in float only if the widest codes miss the floor."""
+        if aim is None or floor is None:
+            return self.widths
         kept = widened(
-            {n: max(w, widest) for n, w in self.widths.items()}, FLOAT, self.error, allowed
+            {n: max(w, widest) for n, w in self.widths.items()}, FLOAT, self.error, floor
         )
         widths = {
             name: FLOAT if kept[name] == FLOAT else bits for name, bits in self.widths.items()
         }
-        return widened(widths, widest, self.error, allowed)
+        return widened(widths, widest, self.error, aim)
 
     def spare_inexact(self, part: Partition, tolerance: float) -> bool:
         """Keep in float the nodes that the backend computes far from the simulation. Whether any is."""
