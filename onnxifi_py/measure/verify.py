@@ -97,7 +97,8 @@ def _check(
     found = failure(_never_computed(result.declined)) if result.declined else result.difference
     faults = []
     if result.is_wrong or result.rounding:
-        sets = [*islice(trial.faults(amplifies=not result.is_wrong), _MOST_FAULTS)]
+        in_chunks = not result.is_wrong or trial.may_add_up(result.difference)
+        sets = [*islice(trial.faults(in_chunks=in_chunks), _MOST_FAULTS)]
         faults = [_fault(number, trial, atoms) for atoms in sets]
     return RegionCheck(
         number, region.backend, judge.tolerance, found, result.rounding, bool(result.declined)

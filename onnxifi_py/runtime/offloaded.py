@@ -18,6 +18,7 @@ from onnxifi_py.model.sizes import shape_text
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.model.types import dims
 from onnxifi_py.regions.region import Region, Signature
+from onnxifi_py.runtime.checks.difference import failure
 from onnxifi_py.runtime.checks.probation import (
     Checker,
     MismatchError,
@@ -145,7 +146,10 @@ class OffloadedPiece:
                 if len(self._deaths) < _MOST_DEATHS:
                     notices.add(Notice(f"{self._where}: {error}", "the fallback made that run"))
                     return
-            culprits = getattr(error, "culprits", None) or find_culprits(trial)
+            found = error.found if isinstance(error, MismatchError) else failure(str(error))
+            culprits = getattr(error, "culprits", None) or find_culprits(
+                trial, in_chunks=trial.may_add_up(found)
+            )
             if culprits:
                 what = (
                     f"fails on {listing(model, culprits)}"
@@ -158,9 +162,7 @@ class OffloadedPiece:
             else:
                 problem = f"{self._where}, and no smaller part is to blame: {error}"
                 culprits = dict.fromkeys(self.region.members, str(error))
-                self.is_only_inexact = not has_died and math.isfinite(
-                    trial.whole().difference.error
-                )
+                self.is_only_inexact = math.isfinite(found.error)
             if not has_died:
                 problem += f", at a tolerance of {self._checker.judge.tolerance:g}"
                 self._verdict.write(culprits=culprits)

@@ -35,7 +35,7 @@ class MismatchError(Exception):
         self, found: Difference, expected: Sequence[Any], culprits: dict[str, str] | None = None
     ) -> None:
         super().__init__(str(found))
-        self.expected, self.culprits = expected, culprits
+        self.found, self.expected, self.culprits = found, expected, culprits
 
 
 @dataclass(eq=False)
@@ -83,20 +83,20 @@ class Checker:
         if result.is_wrong:
             raise MismatchError(result.difference, expected)
         if result.rounding and not self.rounding:
-            if culprits := find_culprits(trial, amplifies=True):
+            if culprits := find_culprits(trial, in_chunks=True):
                 raise MismatchError(result.difference, expected, culprits)
             self.notices.amplifies(self.region, result)
         self.largest = worst([self.largest, result.difference])
         self.rounding = result.rounding or self.rounding
 
 
-def find_culprits(trial: Trial, *, amplifies: bool = False) -> dict[str, str]:
+def find_culprits(trial: Trial, *, in_chunks: bool = False) -> dict[str, str]:
     """The name of the last node of each fault, with what is wrong. Empty if there is no smaller one."""
     faults, gradual = [], 0
-    for fault in trial.faults(amplifies=amplifies):
+    for fault in trial.faults(in_chunks=in_chunks):
         if not trial.is_gradual(fault):
             faults.append(fault)
-        elif not amplifies and (gradual := gradual + 1) == _MOST_GRADUAL:
+        elif not in_chunks and (gradual := gradual + 1) == _MOST_GRADUAL:
             break
         if faults and trial.is_nearly_all(faults):
             return {}

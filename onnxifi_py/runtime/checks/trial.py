@@ -45,7 +45,8 @@ _MOST_PRUNED = 8  # atoms of a fault that are each tried for whether it needs th
 _MOST_SWAPPED = 8  # wrong outputs that are tried in each other's place
 _BYTES = "int8", "uint8"
 _DRAWS = 8  # of noise, at most
-_CHUNKS = 8  # into which a region that amplifies rounding is divided
+_CHUNKS = 8
+_LARGE, _SLIGHT = 100, 10  # nodes, and times the tolerance
 
 
 @dataclass(frozen=True)
@@ -252,16 +253,16 @@ class Trial:
     def _is_wrong(self, atoms: Sequence[Atom]) -> bool | None:
         return self.run(nodes_of(atoms)).is_wrong or None
 
-    def faults(self, *, amplifies: bool = False) -> Iterator[list[Atom]]:
+    def faults(self, *, in_chunks: bool = False) -> Iterator[list[Atom]]:
         """The smallest sets of atoms that are wrong, in running order.
 
-        Only the ends of a stretch become outputs, so a fault that needs fusion stays in sight. In
-        a region that `amplifies` rounding a fault could hide in the noise, so each chunk is searched.
+        Only the ends of a stretch become outputs, so a fault that needs fusion stays in sight. Where
+        rounding adds up, a fault could hide in the noise, so the region is searched `in_chunks`.
         """
         atoms, start = self._atoms, 0
-        size = math.ceil(len(atoms) / _CHUNKS) if amplifies else len(atoms)
+        size = math.ceil(len(atoms) / _CHUNKS) if in_chunks else len(atoms)
         for end in range(size, len(atoms) + size, size or 1):
-            if amplifies and not self._is_wrong(atoms[start:end]):
+            if in_chunks and not self._is_wrong(atoms[start:end]):
                 start = end
             while found := culprits(atoms[start:end], self._is_wrong, most=1):
                 stretch = atoms[start : (start := atoms.index(next(iter(found)), start) + 1)]
@@ -281,6 +282,13 @@ class Trial:
                 if self._is_wrong(fewer := [other for other in found if other is not atom]):
                     found = fewer
         return found
+
+    def may_add_up(self, found: Difference) -> bool:
+        """Whether a large region is off by so little that rounding is the likely cause.
+
+        Bisecting it whole would then compile most of it many times, and in vain.
+        """
+        return len(self.nodes) > _LARGE and found.error < _SLIGHT * self._judge.tolerance
 
     def is_gradual(self, fault: Sequence[Atom]) -> bool:
         """Whether it is only where small errors have added up to the tolerance, and so no culprit."""
