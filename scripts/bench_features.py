@@ -131,10 +131,16 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
+def _run(words: str) -> None:
+    """A check that fails has taken its time too."""
+    done = subprocess.run([PROGRAM, *words.split()], capture_output=True, text=True)
+    assert done.returncode in (0, 1), done.stderr
+
+
 def timed(name: str, shape: tuple[int, ...]) -> str:
     words, call = FEATURES[name]
     words = words.format(x="--inputs x.npz", shape=f"--shape v0={'x'.join(map(str, shape))}")
-    command = partial(subprocess.run, [PROGRAM, *words.split()], check=True, capture_output=True)
+    command = partial(_run, words)
     return f"{seconds(call):.1f}" + (f" / {seconds(command):.1f}" if words else "")
 
 
