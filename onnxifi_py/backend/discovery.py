@@ -33,6 +33,7 @@ PROFILE = "profile"
 REMOTE = "remote"
 _SETTINGS = (PROFILE, REMOTE, *NAMES)
 _NUMBER = "{i}"
+_RECORDED = "\0recorded"  # which travels with the settings, to where the class is imported
 
 
 @cache
@@ -129,11 +130,16 @@ def in_worker(handle: Handle, start_timeout: float = 0) -> WorkerHandle:
 
 
 def handles_of(
-    specs: Spec | Iterable[Spec], *, distrust: float = 0, copies: int | None = None
+    specs: Spec | Iterable[Spec],
+    *,
+    distrust: float = 0,
+    copies: int | None = None,
+    recorded: Mapping[str, Mapping[str, str]] = {},
 ) -> list[Handle]:
     """`handle_of`, for one spec or for each of several. A single one is loaded `copies` times.
 
-    In a spec, "{i}" stands for its place in the result.
+    In a spec, "{i}" stands for its place in the result. One that gives only what no file holds, such as
+    `python`, gets the options that are `recorded` under its backend's name.
     """
     several = not isinstance(specs, str) and isinstance(specs, Iterable)
     every: list[Any] = [*specs] if several else [specs]  # type: ignore[misc]
@@ -144,7 +150,8 @@ def handles_of(
             spec = spec.replace(_NUMBER, str(number))
         elif is_repeated and number and isinstance(spec, Handle):
             spec = copy.copy(spec)  # which makes it anew, where it knows how
-        found.append(handle_of(spec, distrust=distrust))
+        given = {_RECORDED: recorded} if isinstance(spec, str) and "=" in spec else {}
+        found.append(handle_of(spec, given, distrust=distrust))
         earlier = getattr(spec, "origin", None)
         found[-1].origin = found[0].origin if is_repeated and number else earlier or object()
     return found
@@ -222,10 +229,15 @@ def candidates(without: Collection[str] = ()) -> list[Handle]:
 def from_file(name: str, options: Mapping[str, str], *, distrust: float = 0) -> Handle:
     """The backend that a model file names. The file chooses no code and no unlisted option."""
     cls, options = backend_class(name), {k: v for k, v in options.items() if k != LAYOUT}
-    plain = {*cls.saved_options} - {REMOTE}
-    if unknown := sorted((options.keys() - plain) | _split(cls, options)[1].keys()):
+    if unknown := sorted(options.keys() - _for_files(cls, options).keys()):
         raise OnnxifiError(f"A model file may not set option {unknown[0]!r} of backend {name!r}.")
     return _from_class(partial(backend_class, name), name, options, {}, distrust)
+
+
+def _for_files(cls: type[Backend], options: Mapping[str, str]) -> dict[str, str]:
+    """Those that a model file may set."""
+    plain = {*cls.saved_options} - {REMOTE}
+    return {key: value for key, value in _split(cls, options)[0].items() if key in plain}
 
 
 def backend_class(name: str) -> type[Backend]:
@@ -307,19 +319,6 @@ def _instance(cls: type[Backend], options: Mapping[str, str], settings: Settings
     return plugin
 
 
-def with_recorded(spec: Spec, recorded: Mapping[str, Mapping[str, str]]) -> Spec:
-    """A spec that gives only what no file holds, such as `python`, gets the `recorded` options of its name."""
-    with contextlib.suppress(OnnxifiError):  # which comes again when it is loaded
-        find, label, written = _parsed(spec)
-        if isinstance(spec, str) and written and label != PROFILE:
-            cls = _checked(find(), label)
-            if written.keys().isdisjoint(cls.saved_options):
-                own = recorded.get(cls.name or cls.__name__.lower(), {})
-                plain = {*cls.saved_options}.intersection(_split(cls, own)[0]) - {REMOTE}
-                return spec + "".join(f",{k}={own[k]}" for k in sorted(plain) if "," not in own[k])
-    return spec
-
-
 def _create(
     find: Callable[[], type[Backend]],
     label: str,
@@ -330,6 +329,9 @@ def _create(
     known = inspect.signature(cls).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
     options, settings = _split(cls, written)
+    if options.keys().isdisjoint(cls.saved_options):
+        recorded = given.get(_RECORDED, {}).get(cls.name or cls.__name__.lower(), {})
+        options |= _for_files(cls, recorded)
     for key in options:
         if key not in known and not takes_any:
             raise OnnxifiError(
@@ -344,9 +346,9 @@ def _create(
         ):
             raise OnnxifiError(f"Backend {label!r} needs its option {key!r}: {label}:{key}=...")
     try:
-        # A profile is data, and pickles as that, in case its file is gone.
         settings |= given
         make = partial(_instance, cls, options, Settings().updated(settings))
+        # A profile is data, and pickles as that, in case its file is gone.
         return _configured(Handle(make(), None, None if label == PROFILE else make), settings)
     except OnnxifiError:
         raise

@@ -77,19 +77,18 @@ class CutOptions:
         if not is_partitioned(path):
             return self.transform(path, isolate=isolate)
         specs, others = self.given.get("backend", ()), self.given.keys() - {"strict", *ignoring}
-        if others <= {"backend"} and not any(map(_STEERS.search, specs)):
-            part = load(path, has_custom_ops=True)
-            if not specs:
-                return part
+        part = load(path, has_custom_ops=True)
+        if not others:
+            return part
+        if others == {"backend"} and not any(map(_STEERS.search, specs)):
             given = handles_for(part, specs, STARTING if isolate else 0)
             if kept := on_its_own(part, given):
                 return kept
-            change = f"-b {', '.join(backend.label for backend in given)}"
-            old = ", ".join(dict.fromkeys(map(where, part.regions))) or "no backend"
-            note = f"The file's cut for {old} is set aside, and made anew for {change}."
-        else:
-            flags = ", ".join(_spellings(name)[-1] for name in sorted(others))
-            note = f"The file's cut is set aside, and made anew for {flags}."
+            for backend in given:
+                backend.close()
+        old = ", ".join(dict.fromkeys(map(where, part.regions))) or "no backend"
+        new = ", ".join(specs) or "openvino"
+        note = f"The file's cut for {old} is set aside, and made anew for {new}, with no other of its options."
         print(printable(note), file=sys.stderr)
         return self.transform(path, isolate=isolate)
 

@@ -54,7 +54,7 @@ def repaired(session: Any, source: str | bytes) -> bytes | None:
 def _say_what_it_costs() -> None:
     warnings.warn(
         "On this processor onnxruntime's int8 products saturate, so exact ones are used. They take "
-        f"about 1.4 times as long. To have the quicker ones, set {EXACT_PRODUCTS} to 0 in sess_options.",
+        f"up to 1.4 times as long. To have the quicker ones, set {EXACT_PRODUCTS} to 0 in sess_options.",
         OnnxifiWarning,
         stacklevel=4,
     )

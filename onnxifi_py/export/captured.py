@@ -13,9 +13,9 @@ import numpy as np
 from onnxifi_py.errors import OnnxifiError, suggest
 from onnxifi_py.export.manifest import read_manifest
 from onnxifi_py.export.samples import captured_tensors, read_tensor
-from onnxifi_py.measure.verdict import Verdict
+from onnxifi_py.measure.verdict import RegionCheck, Verdict
 from onnxifi_py.model.arrays import read_arrays, typed_as
-from onnxifi_py.runtime.checks.difference import Measure, centred, difference
+from onnxifi_py.runtime.checks.difference import Measure, difference, of_codes
 from onnxifi_py.runtime.checks.tolerance import QUANTISED, checked_tolerance
 
 Port = dict[str, Any]
@@ -48,24 +48,25 @@ def verify_captured(
         raise OnnxifiError(f"{captured} is the split itself. Give the device's own outputs.")
     errors, offloaded = {}, [file for file, piece in files.items() if piece["offloaded"]]
     missing = dict.fromkeys(offloaded)
-
-    usual = [checked_tolerance(None)]
+    checks: list[RegionCheck] = []
 
     def compare(file: str, port: Port, read: Callable[[np.ndarray], np.ndarray]) -> None:
         name, kind = port["name"], port["type"]
         missing.pop(file, None)
-        usual.append(checked_tolerance(files[file].get("tolerance")))
         if (expected := read_arrays(folder / file).get(name)) is None:
             raise OnnxifiError(f"{folder / file} has lost {name!r}. Split the model again.")
         expected = typed_as(expected, kind)
         ours = typed_as(read(expected), kind)
         ours = ours.astype(expected.dtype) if ours.dtype.kind == expected.dtype.kind else ours
-        if "zero_point" in port and not measure:  # no device rounds just as ONNX does
-            usual.append(QUANTISED)
-            ours, expected = (centred(each, port["zero_point"]) for each in (ours, expected))
-        errors[f"{file.removesuffix('.outputs.npz')}: {name}"] = difference(
-            ours, expected, None, measure
-        )
+        usual = checked_tolerance((piece := files[file]).get("tolerance"))
+        if "zero_point" in port and expected.dtype.kind in "iu" and not measure:
+            # No device rounds just as ONNX does.
+            usual, found = max(usual, QUANTISED), of_codes(ours, expected, port["zero_point"])
+        else:
+            found = difference(ours, expected, None, measure)
+        errors[f"{file.removesuffix('.outputs.npz')}: {name}"] = found
+        allowed = usual if tolerance is None else checked_tolerance(tolerance)
+        checks.append(RegionCheck(pieces.index(piece), piece["file"], allowed, found))
 
     for piece in pieces:
         for (file, index), path in captured_tensors(piece, captured).items():
@@ -91,5 +92,7 @@ def verify_captured(
         )
     begun = {files[file]["file"] for file in offloaded if file not in missing}
     unchecked = {f if files[f]["file"] in begun else files[f]["file"]: None for f in missing}
-    allowed = max(usual) if tolerance is None else checked_tolerance(tolerance)
-    return Verdict(allowed, [], [], errors, unchecked=list(unchecked))
+    allowed = max(check.tolerance for check in checks)
+    return Verdict(
+        allowed, [check for check in checks if not check.ok], [], errors, unchecked=list(unchecked)
+    )

@@ -35,7 +35,7 @@ from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.regions.region import Region
 from onnxifi_py.runtime.assignment import assign, handles_for
 from onnxifi_py.runtime.checks.difference import Difference
-from onnxifi_py.runtime.checks.tolerance import checked_tolerance, usual_tolerance
+from onnxifi_py.runtime.checks.tolerance import checked_tolerance, default_tolerance
 from onnxifi_py.runtime.checks.trial import draws
 from onnxifi_py.runtime.feeds import Feed, Samples, samples_of
 from onnxifi_py.runtime.session import Session
@@ -89,12 +89,13 @@ def compile_model(
     compilers = [*{backend: None for _, backend in assigned}]
     if len({backend.context_sources for backend in compilers}) > 1:
         raise OnnxifiError("One file can be compiled for only one provider. Name one backend.")
-    usual = max([checked_tolerance(None, source), *(usual_tolerance(b, source) for b in compilers)])
-    allowed = checked_tolerance(
-        next(t for t in (tolerance, part.tolerance, usual) if t is not None)
-    )
+    usual = (default_tolerance(backend, source, part.tolerance) for backend in compilers)
+    allowed = max(usual, default=0.0) if tolerance is None else checked_tolerance(tolerance)
     samples = [] if inputs is None else samples_of(source, inputs)
-    part, moved = repaired(part, compilers, samples, tolerance) if samples else (part, [])
+    is_compared = bool(samples) and not any(map(draws, source.graph.nodes))
+    moved: list[dict[str, str]] = []
+    if samples:
+        part, moved = repaired(part, compilers, samples, tolerance, keeps_inexact=is_compared)
     if not part.regions:
         cause = f"Its regions lie {hidden[0]}" if hidden else "'partition MODEL --explain' says why"
         if moved:
@@ -106,10 +107,12 @@ def compile_model(
     for stale in companions(target, "bin").difference(files):
         stale.unlink()
     differences = None
-    if samples and not any(map(draws, source.graph.nodes)):
+    if is_compared:
         announce("Checking the compiled file")
         with Session(target, backends=compilers, strict=True) as session:
-            differences = Reference(source, samples, None).differences_of(session)
+            is_inexact = compilers[0].is_reduced_precision
+            reference = Reference(source, samples, None, is_inexact=is_inexact)
+            differences = reference.differences_of(session)
     flops = Costs.of(source).flops_within
     inside = sum(flops(node) for region in part.regions for node in source.named(region.members))
     total = sum(map(flops, source.graph.nodes))
@@ -158,10 +161,12 @@ def repaired(
     backends: Sequence[Handle],
     samples: Sequence[Feed],
     tolerance: float | None,
+    *,
+    keeps_inexact: bool = True,
 ) -> tuple[PartitionedModel, list[dict[str, str]]]:
     """The cut without the nodes that are wrong on the samples, and those nodes.
 
-    A region in which only small errors add up stays, for the model's own outputs to decide.
+    With `keeps_inexact`, a region in which only small errors add up stays, for the model's own outputs to decide.
     """
     announce("Verifying")
     options = {"cache": False, "check": "always", "tolerance": tolerance}
@@ -171,7 +176,9 @@ def repaired(
         while before != (before := [region.members for region in session.regions]):
             for feed in samples:
                 session.run(None, feed)
-        regions = [p.region for p in session.pieces if p.offloaded or p.is_only_inexact]
+        regions = [
+            p.region for p in session.pieces if p.offloaded or (keeps_inexact and p.is_only_inexact)
+        ]
         kept = {name for region in regions for name in region.members}
         moved = [each for each in session.stats()["moved"] if each["node"] not in kept]
     return PartitionedModel(part.source, regions, part.backends, part.tolerance, part.strict), moved

@@ -35,7 +35,7 @@ from onnxifi_py.regions.partitioned import PartitionedModel, load
 from onnxifi_py.regions.pieces import Piece, pieces_of
 from onnxifi_py.regions.region import Region
 from onnxifi_py.runtime.assignment import assign, handles_for
-from onnxifi_py.runtime.checks.tolerance import usual_tolerance
+from onnxifi_py.runtime.checks.tolerance import default_tolerance
 from onnxifi_py.runtime.feeds import Samples, samples_of
 from onnxifi_py.runtime.session import Libraries
 
@@ -120,7 +120,10 @@ def _tolerances(part: PartitionedModel, given: Sequence[Handle]) -> dict[Region,
         assigned = assign(part, given, Engines(), strict=True)
     except OnnxifiError:
         return {}
-    usual = {backend: usual_tolerance(backend, part.source) for backend in {b for _, b in assigned}}
+    usual = {
+        backend: default_tolerance(backend, part.source, part.tolerance)
+        for backend in {b for _, b in assigned}
+    }
     return {region: usual[backend] for region, backend in assigned}
 
 

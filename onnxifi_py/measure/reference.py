@@ -17,11 +17,13 @@ from onnxifi_py.model.index import Model, Node
 from onnxifi_py.model.ops import is_random
 from onnxifi_py.model.protos import attributes, refill
 from onnxifi_py.progress import announce
+from onnxifi_py.runtime.checks.codes import zero_point
 from onnxifi_py.runtime.checks.difference import (
     Difference,
     Measure,
     difference,
     least_tolerance,
+    of_codes,
     worst,
 )
 from onnxifi_py.runtime.feeds import Feed
@@ -49,7 +51,7 @@ def seeded(model: Model) -> Model:
 
 
 class Reference:
-    """The uncut model's results on some samples."""
+    """The uncut model's results on some samples. `is_inexact` is said of a backend of lower precision."""
 
     def __init__(
         self,
@@ -57,6 +59,8 @@ class Reference:
         samples: Sequence[Feed],
         measure: Measure | None,
         goal: Goal | None = None,
+        *,
+        is_inexact: bool = False,
         **fallback: Any,
     ) -> None:
         announce("Running the reference")
@@ -67,6 +71,12 @@ class Reference:
         self.is_random = any(is_random(node.proto) for node in model.nodes.values())
         self._passes = [self._one_pass(self._session)]
         self.results = self._passes[0]
+        self._zero_points = {
+            name: zero_point(model, name, first, is_inexact=True)
+            if is_inexact and not measure
+            else None
+            for name, first in zip(self._names, self.results[0], strict=True)
+        }
         self._goal, self._full_score = goal or Goal(math.inf), None
         if goal and goal.score and goal.min_score is not None:
             self._full_score = goal.scored(self._passes[0], self._passes[0], samples)
@@ -102,7 +112,10 @@ class Reference:
         found: dict[str, list[Difference]] = {name: [] for name in self._names}
         for given, expected, parts in zip(results, right, self._parts, strict=True):
             for name, ours, theirs in zip(self._names, given, expected, strict=True):
-                found[name].append(difference(ours, theirs, parts.get(name), self._measure))
+                if (zero := self._zero_points[name]) is None:
+                    found[name].append(difference(ours, theirs, parts.get(name), self._measure))
+                else:
+                    found[name].append(of_codes(ours, theirs, zero))
         return {name: worst(each) for name, each in found.items()}
 
     def differences_of(self, session: Session, turn: int = 0) -> dict[str, Difference]:

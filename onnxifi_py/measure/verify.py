@@ -158,7 +158,8 @@ def _whole(
     if any(is_random(n.proto) for region, _ in assigned for n in source.named(region.nodes)):
         return {}, "not compared, since a backend draws random numbers of its own"
     model = seeded(source)
-    reference = Reference(model, samples, measure, **fallback)
+    is_inexact = any(backend.is_reduced_precision for _, backend in assigned)
+    reference = Reference(model, samples, measure, is_inexact=is_inexact, **fallback)
     announce("Running the whole model")
     try:
         session = Session(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import onnx
@@ -35,14 +35,14 @@ class View:
 
 def lone_values(types: Mapping[str, onnx.TypeProto]) -> Iterator[ir.Value]:
     """A value of each name and type, in no graph."""
+    value_of_type = cache(_value_of_type)
     for name, type_ in types.items():
-        like = _value_of_type(type_.SerializeToString())
+        like = value_of_type(type_.SerializeToString())
         yield ir.Value(name=name, type=like.type, shape=like.shape)
 
 
-@lru_cache(4096)
 def _value_of_type(serialized: bytes) -> ir.Value:
-    """Few types recur in a model, and reading each anew would take as long as reading the nodes."""
+    """Callers cache it, since a model has few types, and reading each anew would take long."""
     type_, value = onnx.TypeProto.FromString(serialized), ir.Value()
     if is_known(type_) and "map(" not in type_text(type_):  # onnx-ir has no maps
         ir.serde.deserialize_value_info_proto(onnx.ValueInfoProto(type=type_), value)
@@ -50,14 +50,14 @@ def _value_of_type(serialized: bytes) -> ir.Value:
 
 
 def _nodes(model: Model, evaluate: Evaluate) -> dict[str, ir.Node]:
-    nodes, types = {}, model.types
+    nodes, types, value_of_type = {}, model.types, cache(_value_of_type)
     graph = to_ir(model, types, inner_types=False).graph
     for node in graph.all_nodes() if len(model.nodes) > len(graph) else graph:
         nodes[str(node.name)] = node
         node.version = model.opsets.get(node.domain)
         for value in node.outputs:
             if (type_ := types.get(str(value.name))) is not None:
-                like = _value_of_type(type_.SerializeToString())
+                like = value_of_type(type_.SerializeToString())
                 value.type, value.shape = like.type, like.shape
         for value in filter(None, node.inputs):
             name = str(value.name)

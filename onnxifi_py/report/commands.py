@@ -178,7 +178,7 @@ def verify_report(verdict: Verdict) -> str:
     """What `partition verify` prints."""
     errors = [check.error for check in verdict.regions if check.error is not None]
     lines = []
-    if verdict.regions:
+    if verdict.regions and verdict.unchecked is None:
         unreached = len(verdict.regions) - len(errors)
         lines.append(
             f"{count(len(errors), 'region')} checked alone; the largest error is {max(errors, default=0):.1e}"
@@ -194,7 +194,8 @@ def verify_report(verdict: Verdict) -> str:
     blamed = {fault.region for fault in verdict.faults}
     others = [check for check in verdict.regions if not check.ok and check.region not in blamed]
     for check in others[:_ROWS]:
-        lines.append(f"  Region {check.region}: {check.difference}")
+        part = "Region" if verdict.unchecked is None else "Piece"
+        lines.append(f"  {part} {check.region}: {check.difference}")
         if check.rounding:
             lines.append(
                 f"    No node is at fault: rounding alone moves the fallback as far ({check.rounding})"
@@ -226,7 +227,8 @@ def _conclusion(verdict: Verdict) -> str:
         return f"OK: the same answers as onnxruntime{part}, at a tolerance of {verdict.tolerance:g}"
     if not verdict.faults and any(check.is_idle for check in verdict.regions):
         return "FAILED: only the fallback ran. Give ordinary data with --inputs."
-    return _mismatch(verdict.tolerance, verdict.largest)
+    missed = (check.tolerance for check in verdict.regions if not check.ok)
+    return _mismatch(min(missed, default=verdict.tolerance), verdict.largest)
 
 
 def _mismatch(tolerance: float, largest: Difference) -> str:

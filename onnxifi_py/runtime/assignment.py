@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from onnxifi_py.backend.discovery import Spec, from_file, handle_of, handles_of, with_recorded
+from onnxifi_py.backend.discovery import Spec, from_file, handle_of, handles_of
 from onnxifi_py.backend.handle import Handle
 from onnxifi_py.backend.remote import RemoteHandle
 from onnxifi_py.errors import OnnxifiError, complain
@@ -84,9 +84,7 @@ def handles_for(
     for region in part.regions:
         shared = recorded.get(region.backend, region.options).items() & region.options.items()
         recorded[region.backend] = dict(shared)
-    every = [*specs] if isinstance(specs, Iterable) and not isinstance(specs, str) else [specs]
-    completed = [with_recorded(spec, recorded) for spec in every]
-    return handles_of(completed, distrust=distrust, copies=_copies_wanted(part))
+    return handles_of(specs, distrust=distrust, copies=_copies_wanted(part), recorded=recorded)
 
 
 def _copies_wanted(part: PartitionedModel) -> int | None:

@@ -158,6 +158,8 @@ def _rows(model: Model, feed: Feed) -> list[Feed]:
         if shape is None or not isinstance(value, np.ndarray):
             return []
         is_batch = value.ndim == len(shape) > 1 and shape[0] == 1 and len(value) > 1
+        if is_batch and value[0].size == 1 and shape != (1,) * len(shape):
+            return []  # more likely one sample that is transposed
         columns.append(value[:, None] if is_batch else value)
         if columns[-1].ndim != len(shape) + 1 or len(value) != len(columns[0]):
             return []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -162,7 +161,7 @@ class OffloadedPiece:
             else:
                 problem = f"{self._where}, and no smaller part is to blame: {error}"
                 culprits = dict.fromkeys(self.region.members, str(error))
-                self.is_only_inexact = math.isfinite(found.error)
+                self.is_only_inexact = self._checker.judge.is_slight(found)
             if not has_died:
                 problem += f", at a tolerance of {self._checker.judge.tolerance:g}"
                 self._verdict.write(culprits=culprits)

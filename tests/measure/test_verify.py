@@ -164,7 +164,7 @@ def test_outputs_captured_on_a_device(partition):
     assert partition("verify", "pieces", "--captured", "device").status == 0
     np.savez("device/piece_2.0.outputs.npz", y=np.abs(np.tanh(X)) * 1.1)
     done = partition("verify", "pieces", "--captured", "device")
-    assert (done.status, done.out.splitlines()[1].split()) == (1, ["piece_2.0:", "y", "1.0e-01"])
+    assert (done.status, done.out.splitlines()[2].split()) == (1, ["piece_2.0:", "y", "1.0e-01"])
     np.savez("mine.npz", v0=-X.astype(float))
     assert verify_captured("pieces", "mine.npz").outputs == {"piece_0.0: v0": 0}
     np.savez("mine.npz", v00=-X)
@@ -238,3 +238,12 @@ def test_samples_that_a_device_left_out_are_named():
     assert verify_captured("pieces", "device").unchecked == ["piece_0.1.outputs.npz"]
     with pytest.raises(OnnxifiError, match="the split itself"):
         verify_captured("pieces", "pieces")
+
+
+def test_each_captured_piece_is_held_to_its_own_tolerance():
+    model = parse("""g (float[4] x) => (float[4] y, uint8[4] q) <float s = {0.1}> {
+        y = Neg(x) a = Abs(y) q = QuantizeLinear(a, s) }""")
+    split(transform(model, Toy("Neg", "QuantizeLinear")), "pieces", {"x": X})
+    np.savez("device", y=-X * np.float32(1.04), q=np.uint8([15, 2, 5, 20]))
+    verdict = verify_captured("pieces", "device.npz")
+    assert (verdict.ok, [check.region for check in verdict.regions]) == (False, [0])

@@ -4,6 +4,7 @@ import functools
 import json
 import random
 import threading
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -413,3 +414,35 @@ def test_a_form_that_makes_room_is_freed_at_once():
         for size in range(2, 20):
             assert_same(session.run(None, {"x": normal(size)}), [-normal(size)])
         assert len(alive) == 8
+
+
+def test_a_pair_that_is_slightly_wrong_is_found_wherever_it_lies_in_a_large_region():
+    class Fusing(Toy):
+        def compile(self, subgraph):
+            run = super().compile(subgraph)
+            is_fused = {"n19", "n20"} <= {node.name for node in subgraph.members}
+            return lambda x: [y * np.float32(1.0005 if is_fused else 1) for y in run(x)]
+
+    session = Session(transform(chain(*["Neg"] * 160), Fusing("Neg")))
+    with pytest.warns(OnnxifiWarning, match="wrongly"):
+        assert_same(session.run(None, {"x": X}), [X])
+    assert [each["node"] for each in session.stats()["moved"]] == ["n20"]
+
+
+@pytest.mark.parametrize(("points", "moves"), [("10, 10", 0), ("10, 245", 1)])
+def test_codes_pass_as_floats_only_around_one_zero_point(points, moves):
+    model = parse(f"""g (float[2, 64] x) => (uint8[2, 64] y) <float[2] s = {{1, 1}}, uint8[2] z = {{{points}}}>
+        {{ y = QuantizeLinear<axis = 0>(x, s, z) }}""")
+
+    class Npu(Toy):
+        precision = "f16"
+
+        def compile(self, subgraph):
+            run = super().compile(subgraph)
+            return lambda x: [y + np.uint8(2) for y in run(x)]
+
+    x = np.float32([np.arange(64) + 60, np.arange(64) % 5 + 100 * (not moves)])
+    session = Session(transform(model, Npu("QuantizeLinear")))
+    with warnings.catch_warnings(action="ignore"):
+        session.run(None, {"x": x})
+    assert len(session.stats()["moved"]) == moves

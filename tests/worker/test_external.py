@@ -120,7 +120,7 @@ def test_a_spec_for_a_files_own_backend_keeps_its_cut(old, partition):
         assert (done.status, "2 regions" in done.out, done.err) == (0, True, "")
     assert "Wrote 3 pieces" in partition("split", "cut.onnx", *spec).out
     done = partition("split", "cut.onnx", "-b", "openvino")
-    assert ("Wrote 1 piece" in done.out, "made anew for -b" in done.err) == (True, True)
+    assert ("Wrote 1 piece" in done.out, "made anew for openvino" in done.err) == (True, True)
 
 
 def test_python_alone_keeps_a_files_options_and_reaches_the_constructor(old, partition):

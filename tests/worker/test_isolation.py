@@ -279,3 +279,9 @@ def test_tune_outlives_a_candidate_that_hangs_or_dies(end, step):
         )
     assert [trial.plan for trial in part.trials] == ["onnxruntime", "reference"]
     assert_same(Session(part).run(None, {"x": X}), stock(MODEL).run(None, {"x": X}))
+
+
+def test_a_session_does_not_import_a_backend_that_it_isolates():
+    Path("fatal.py").write_text("import os; os._exit(77)")
+    with pytest.raises(OnnxifiError, match="exit status 77"):
+        Session(chain("Neg"), backends="fatal:Any:isolate=true")

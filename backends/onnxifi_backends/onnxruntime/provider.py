@@ -46,10 +46,8 @@ _OWN_KERNELS = tuple(f"{name}{_SUFFIX}" for name in ("CUDA", "ROCM", "Dml", "Web
 # The name that an OrtValue has for each provider's memory.
 MEMORIES = dict.fromkeys(("CUDA", "Tensorrt", "NvTensorRTRTX", "ROCM", "MIGraphX"), "cuda")
 MEMORIES |= {"WebGpu": "webgpu"}
-_SHAPE_ARITHMETIC = frozenset(
-    """Add Cast Concat Div Equal Gather Mul Reshape Slice Split Squeeze Sub Transpose Unsqueeze
-    Where""".split()
-)
+_MOVES = frozenset("Cast Concat Gather Reshape Slice Split Squeeze Unsqueeze".split())
+_SHAPE_ARITHMETIC = _MOVES | {"Add", "Div", "Equal", "Mul", "Sub", "Transpose", "Where"}
 _SIZES = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
 _registered: set[str] = set()
 
@@ -152,16 +150,17 @@ class Provider:
         ]
         originals = {node.name: node for node in subgraph.skeleton.graph.node}
         if self.name in _OWN_KERNELS:
-            excused = _size_arithmetic(subgraph)
+            computes = any(share.ep_name == self.name for share in shares)
+            excused = _size_arithmetic(subgraph, or_indices=computes)
             made = (node for node in passed if node.name not in originals)  # by the optimiser
-            excused.update(node.name for node in made if node.op_type in _SHAPE_ARITHMETIC)
+            excused.update(node.name for node in made if node.op_type in _MOVES)
             passed = [node for node in passed if node.name not in excused]
         reason = f"{self.name.removesuffix(_SUFFIX)} leaves it to the CPU"
         named = {node.name: reason for node in passed if node.name in originals}
         return named or (reason if passed else None)
 
 
-def _size_arithmetic(subgraph: Subgraph) -> set[str]:
+def _size_arithmetic(subgraph: Subgraph, *, or_indices: bool) -> set[str]:
     """The nodes that descend only from shapes and small constants, or only handle indices.
 
     A shape that has crossed a cut is known by its type: a few int64s.
@@ -177,7 +176,7 @@ def _size_arithmetic(subgraph: Subgraph) -> set[str]:
         if node.op_type in ("Shape", "Size") or sizes.issuperset(node.input):
             sizes.update(node.output)
             found.add(node.name)
-        elif has_indices and node.op_type in _SHAPE_ARITHMETIC:
+        elif or_indices and has_indices and node.op_type in _SHAPE_ARITHMETIC:
             found.add(node.name)
     return found
 

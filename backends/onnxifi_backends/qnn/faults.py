@@ -94,6 +94,9 @@ def _of_windows(node: ir.Node, operands: Values, results: Values) -> Iterator[st
                 yield "counts wide padding in the average"
             if (any(pads) and tuple(kernel) == before[2:]) or np.greater(kernel, before[2:]).any():
                 yield "gets a padded window wrong that is as large as the input"
+            step = (attribute(node, "strides") or [1])[-1]
+            if len(after) == 4 and after[3] <= 8 < after[2] and step == 1:
+                yield "gets overlapping windows wrong on a tall and narrow picture"
         case "Resize" if attribute(node, "mode") == "nearest":
             is_asymmetric = attribute(node, "coordinate_transformation_mode") in (
                 None,
@@ -163,6 +166,8 @@ def _of_other_ops(node: ir.Node, operands: Values, results: Values) -> Iterator[
                 and np.isin(exponent, (0.5, 2, 4)).any()
             ):
                 yield "gets some powers of -0 wrong"
+        case "Mul" if [len(_sizes(each)) for each in operands] == [5, 1]:
+            yield "dies on five axes times a vector"
         case "Gather" if len(_sizes(results[0])) > 4:
             yield "fails when it runs a Gather with five axes"
         case "RMSNormalization" | "SimplifiedLayerNormalization" if (

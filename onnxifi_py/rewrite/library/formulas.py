@@ -33,7 +33,7 @@ _ACTIVATIONS = {
     "PRelu": ["Relu(x) - Relu(x * -1) * y"],
     "Elu": ["Relu(x) + (Exp(Min(x, 0)) + -1) * alpha"],
     "Selu": ["Elu(x, alpha=alpha) * gamma"],
-    "Celu": ["Relu(x) + Min((Exp(x * (1 / alpha)) + -1) * alpha, 0)"],
+    "Celu": ["Relu(x) + (Exp(Min(x, 0) * (1 / alpha)) + -1) * alpha"],
     "Sigmoid": ["1 / (Exp(x * -1) + 1)"],
     "Softsign": ["x / (Abs(x) + 1)"],
     "Softplus": ["Relu(x) + Log(Exp(Abs(x) * -1) + 1)"],

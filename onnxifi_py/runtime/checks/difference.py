@@ -52,12 +52,6 @@ def valid_tolerance(tolerance: object) -> float:
     return tolerance
 
 
-def centred(codes: Any, zero_point: Any) -> Any:
-    """Codes as floats, to be measured as those are. Anything else stays as it is."""
-    is_codes = isinstance(codes, np.ndarray) and codes.dtype.kind in "iu"
-    return codes - np.float64(np.mean(zero_point)) if is_codes else codes
-
-
 def worst(differences: Iterable[Difference]) -> Difference:
     """The largest of each figure, and the first problem."""
     found = [Difference(), *differences]
@@ -167,3 +161,16 @@ def _relative(distance: np.ndarray, size: np.ndarray, parts: np.ndarray | None) 
             for gap in np.flatnonzero(sizes[order[1:]] > _GAP**2 * sizes[order[:-1]]):
                 groups.append((distances[order[: gap + 1]].mean(), sizes[order[: gap + 1]].mean()))
     return max(math.sqrt(off / max(own or size.mean(), floor)) for off, own in groups)
+
+
+def of_codes(result: Any, reference: Any, zero_point: Any) -> Difference:
+    """Codes measured as the floats that they stand for, unless they are closer as codes."""
+    found = difference(result, reference)
+    if (
+        zero_point is None
+        or np.ptp(zero_point)
+        or why_not_tensor(result, reference.dtype, reference.shape)
+    ):
+        return found
+    zero = np.float64(np.mean(zero_point))
+    return min(found, difference(result - zero, reference - zero), key=least_tolerance)

@@ -39,3 +39,9 @@ def rounding_size(backend: Handle) -> float:
     if not backend.is_reduced_precision:
         return 2.0**-21
     return 2.0**-10 if backend.precision in _TEN_BITS else 2.0**-7
+
+
+def default_tolerance(backend: Handle, model: Model, tuned_for: float | None) -> float:
+    """The one that the file was tuned for, or else what suits the backend and the model's types."""
+    usual = max(checked_tolerance(None, model), usual_tolerance(backend, model))
+    return usual if tuned_for is None else tuned_for

@@ -18,20 +18,21 @@ from onnxifi_py.backend.tensor import on_host
 from onnxifi_py.errors import DeclinedError, OnnxifiError, WorkerError, gist
 from onnxifi_py.model.dataflow import reach
 from onnxifi_py.model.index import Node
-from onnxifi_py.model.ops import QUANTIZE, is_random
+from onnxifi_py.model.ops import is_random
 from onnxifi_py.model.subgraph import Subgraph
 from onnxifi_py.model.types import has_rank, loosened, type_of
 from onnxifi_py.regions.bisection import culprits
 from onnxifi_py.regions.blame import Atom, atoms_of, nodes_of
 from onnxifi_py.regions.engines import subgraph_of
 from onnxifi_py.regions.region import Region
+from onnxifi_py.runtime.checks.codes import zero_point
 from onnxifi_py.runtime.checks.difference import (
     Difference,
     Measure,
-    centred,
     difference,
     failure,
     least_tolerance,
+    of_codes,
     worst,
 )
 from onnxifi_py.runtime.checks.rounding import MARGIN, allowance, disturbed, explains
@@ -43,10 +44,9 @@ from onnxifi_py.runtime.history import signature_of
 Values = dict[str, Any]
 _MOST_PRUNED = 8  # atoms of a fault that are each tried for whether it needs them
 _MOST_SWAPPED = 8  # wrong outputs that are tried in each other's place
-_BYTES = "int8", "uint8"
 _DRAWS = 8  # of noise, at most
-_CHUNKS = 8
-_LARGE, _SLIGHT = 100, 10  # nodes, and times the tolerance
+_CHUNKS, _OVERLAP = 8, 4  # and the atoms that two share, so that no fused group is parted
+_LARGE = 100  # nodes
 
 
 @dataclass(frozen=True)
@@ -74,26 +74,17 @@ class Judge:
     def _difference(self, name: str, result: Any, reference: Any) -> Difference:
         if name not in self.context.model.graph.outputs:
             result = _forgiven(result, reference)
-        if not self.measure and (zero := self._zero_point(name, result, reference)) is not None:
-            result, reference = centred(result, zero), centred(reference, zero)
-        found = difference(result, reference, None, self.measure)
+        is_inexact = self.backend.is_reduced_precision
+        zero = zero_point(self.context.model, name, reference, is_inexact=is_inexact)
+        if zero is None or self.measure:
+            found = difference(result, reference, None, self.measure)
+        else:
+            found = of_codes(result, reference, zero)
         return replace(found, problem=f"{name!r} {found.problem}") if found.problem else found
 
-    def _zero_point(self, name: str, *arrays: Any) -> Any:
-        """That of codes which are measured as floats are: those of 16 bits, since they are so fine,
-        and those of a backend whose kernels do not round as ONNX does."""
-        model, types = self.context.model, {str(getattr(array, "dtype", "")) for array in arrays}
-        giver = model.producer.get(name)
-        kinds = ["int16", "uint16", *(_BYTES if self.backend.is_reduced_precision else ())]
-        if len(types) > 1 or types.isdisjoint(kinds) or not giver:
-            return None
-        if giver.op not in QUANTIZE:
-            is_quantised = giver.proto.op_type.startswith(("QLinear", "QGemm"))
-            return arrays[-1].mean() if is_quantised and arrays[-1].size else None
-        stored = [
-            n for n in giver.proto.input[2:] if n in model.initializers or model.small_constant(n)
-        ]
-        return model.stored(stored[0]) if stored else 0
+    def is_slight(self, found: Difference) -> bool:
+        """Whether small errors could have added up to it."""
+        return least_tolerance(found) < min(10 * self.tolerance, 0.2)
 
     def compare(
         self,
@@ -263,7 +254,8 @@ class Trial:
         size = math.ceil(len(atoms) / _CHUNKS) if in_chunks else len(atoms)
         for end in range(size, len(atoms) + size, size or 1):
             if in_chunks and not self._is_wrong(atoms[start:end]):
-                start = end
+                start = max(start, end - _OVERLAP)
+                continue
             while found := culprits(atoms[start:end], self._is_wrong, most=1):
                 stretch = atoms[start : (start := atoms.index(next(iter(found)), start) + 1)]
                 yield self._smallest(stretch)
@@ -288,7 +280,7 @@ class Trial:
 
         Bisecting it whole would then compile most of it many times, and in vain.
         """
-        return len(self.nodes) > _LARGE and found.error < _SLIGHT * self._judge.tolerance
+        return len(self.nodes) > _LARGE and self._judge.is_slight(found)
 
     def is_gradual(self, fault: Sequence[Atom]) -> bool:
         """Whether it is only where small errors have added up to the tolerance, and so no culprit."""
