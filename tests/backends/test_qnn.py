@@ -222,12 +222,14 @@ def test_what_the_emulator_gets_wrong_stays_behind(text):
         ((1, 4, 2, 2, 2), "Mul(x, two)"),  # which would kill the process
         ((1, 4, 2, 2, 2), "LayerNormalization(x, two)"),
         ((1, 8, 14, 8), "AveragePool<kernel_shape = [2, 2]>(x)"),
+        ((1, 4, 9, 14), "AveragePool<kernel_shape = [1, 3], pads = [0, 1, 0, 1]>(x)"),
+        ((2, 3, 4, 2, 2), "Mul(p, c)"),
         ((2, 8), "Celu<alpha = 0.1>(x)"),
     ],
 )
 def test_shapes_and_values_that_upset_the_emulator(shape, text):
-    model = parse(f"""g (float{list(shape)} a) => (float[] y) <float[2] two = {{1, 2}}>
-        {{ x = Add(a, a) y = {text} }}""")
+    model = parse(f"""g (float{list(shape)} a) => (float[] y) <float[2] two = {{1, 2}}, float c = {{3}}>
+        {{ x = Add(a, a) {"p = MatMul(x, x)" if "(p" in text else ""} y = {text} }}""")
     session, feed = Session(transform(model, "qnn", strict=True)), {"a": 9 * normal(*shape)}
     assert relative_error(session.run(None, feed)[0], stock(model).run(None, feed)[0]) < 1e-2
     assert counts(session) == [(1, 0)]

@@ -78,6 +78,8 @@ def _of_quantization(node: ir.Node, operands: Values, results: Values) -> Iterat
             yield "gets int8 filters wrong unless their zero point is 0"
     if node.op_type == "QLinearMatMul" and operands[0].dtype == ir.DataType.INT8:
         yield "gets this product of int8 wrong"
+    if node.op_type in ("MaxPool", "ReduceMax", "ReduceMin") and _changes_scale(node):
+        yield "keeps the input's scale where the result has another"
 
 
 def _of_windows(node: ir.Node, operands: Values, results: Values) -> Iterator[str]:
@@ -85,11 +87,12 @@ def _of_windows(node: ir.Node, operands: Values, results: Values) -> Iterator[st
     match node.op_type:
         case "AveragePool" | "LpPool":
             kernel, pads = attribute(node, "kernel_shape"), attribute(node, "pads") or ()
-            is_centred = len(kernel) == 2 and [2 * pad + 1 for pad in pads] == [*kernel] * 2
+            is_square = len(kernel) == 2 and kernel[0] == kernel[1]
+            is_centred = is_square and [2 * pad + 1 for pad in pads] == [*kernel] * 2
             if str(attribute(node, "auto_pad")).startswith("SAME") or attribute(node, "ceil_mode"):
                 yield "gets windows wrong that it must pad itself, or dies on them"
             if any(pads) and not (is_centred and node.op_type == "AveragePool"):
-                yield "gets padding wrong, or dies on it, unless it centres a window of odd size"
+                yield "gets padding wrong, or dies on it, unless it centres a square of odd size"
             if max(pads, default=0) > 1 and not attribute(node, "count_include_pad"):
                 yield "counts wide padding in the average"
             if (any(pads) and tuple(kernel) == before[2:]) or np.greater(kernel, before[2:]).any():
@@ -97,6 +100,11 @@ def _of_windows(node: ir.Node, operands: Values, results: Values) -> Iterator[st
             step = (attribute(node, "strides") or [1])[-1]
             if len(after) == 4 and after[3] <= 8 < after[2] and step == 1:
                 yield "gets overlapping windows wrong on a tall and narrow picture"
+        case "Conv" if max(attribute(node, "dilations") or [1]) > 1:
+            if _sizes(operands[1])[2:] == before[2:]:
+                yield "ignores the dilation of a filter that is as large as the input"
+        case "ConvTranspose" if len(before) > 4 and attribute(node, "group") > 1:
+            yield "gets groups wrong in three dimensions"
         case "Resize" if attribute(node, "mode") == "nearest":
             is_asymmetric = attribute(node, "coordinate_transformation_mode") in (
                 None,
@@ -136,6 +144,8 @@ def _of_windows(node: ir.Node, operands: Values, results: Values) -> Iterator[st
             yield "picks the wrong nearest pixels"
         case "Pad" if attribute(node, "mode") == "edge":
             yield "pads with zeros in place of the edge"
+        case "Pad" if before[:2] != after[:2] and len(before) == 4 and _fills(operands):
+            yield "pads channels with zeros in place of the value"
         case "Pad" if len(before) == 1:
             yield "pads a vector with the wrong value"
 
@@ -168,6 +178,10 @@ def _of_other_ops(node: ir.Node, operands: Values, results: Values) -> Iterator[
                 yield "gets some powers of -0 wrong"
         case "Mul" if [len(_sizes(each)) for each in operands] == [5, 1]:
             yield "dies on five axes times a vector"
+        case "Mul" if len(_sizes(results[0])) > 4 and any(map(_is_product, operands)):
+            yield "dies on scaling a product with five axes"
+        case "Where" if len(_sizes(results[0])) > 4 and len({*map(_sizes, operands)}) > 1:
+            yield "broadcasts five axes wrongly here"
         case "Gather" if len(_sizes(results[0])) > 4:
             yield "fails when it runs a Gather with five axes"
         case "RMSNormalization" | "SimplifiedLayerNormalization" if (
@@ -180,7 +194,7 @@ def _of_other_ops(node: ir.Node, operands: Values, results: Values) -> Iterator[
             yield "dies on a norm with five axes"
         case "Exp" if not _is_quantized(node) and not _is_bounded_below(first):
             yield "gives huge results for inputs below -88"
-        case "GatherElements" | "GatherND" | "OneHot" | "ScatterElements":
+        case "GatherElements" | "GatherND" | "OneHot" | "ScatterElements" | "ScatterND":
             if not _is_never_negative(operands[node.op_type != "OneHot"]):
                 yield "gets negative indices wrong"
 
@@ -244,6 +258,27 @@ def _is_quantized(node: ir.Node) -> bool:
     ]
     given = all(giver and giver.op_type == "DequantizeLinear" for giver in givers)
     return given and {each.op_type for each in _readers(node)} == {"QuantizeLinear"}
+
+
+def _fills(operands: Values) -> bool:
+    """Whether a Pad's value may be other than zero."""
+    return any((value := _stored(each)) is None or value.any() for each in operands[2:3])
+
+
+def _is_product(value: ir.Value) -> bool:
+    return (giver := value.producer()) is not None and giver.op_type == "MatMul"
+
+
+def _changes_scale(node: ir.Node) -> bool:
+    """Whether it is quantised, with another scale or zero point after it than before."""
+    source = node.inputs[0].producer() if node.inputs[0] else None
+    if not (source and _is_quantized(node)):
+        return False
+    grids = {
+        repr([_stored(value) for value in each.inputs[1:] if value])
+        for each in (source, *_readers(node))
+    }
+    return len(grids) > 1
 
 
 def _stands_between_floats(quantize: ir.Node) -> bool:

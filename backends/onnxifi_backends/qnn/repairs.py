@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxifi_py import Rewrite, attribute
 
 LEAST_EXPONENT = -80  # at -88 its Exp overflows. In float16 the result is 0 long before
-INDEXED = ("GatherElements", "GatherND", "ScatterElements")
+INDEXED = ("GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
 def _bounded_exp(node: ir.Node, tape: Any) -> Any:
@@ -27,7 +27,7 @@ def _positive_indices(node: ir.Node, tape: Any) -> Any:
         return None
     if not (data.shape.is_static() and indices.shape.is_static()):
         return None
-    if node.op_type == "GatherND":
+    if node.op_type.endswith("ND"):
         lengths: Any = data.shape.numpy()[attribute(node, "batch_dims") or 0 :][
             : indices.shape.numpy()[-1]
         ]
