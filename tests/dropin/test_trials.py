@@ -102,7 +102,7 @@ def test_a_backend_that_is_wrong_slow_or_deadly_never_answers():
     assert [trial["reason"] for trial in stats["trials"]][1:3] == [
         "it misses a tolerance of 0.0001",
         "slower",
-    ]
+    ], stats
 
 
 @pytest.mark.heavy

@@ -76,6 +76,7 @@ def test_it_finds_and_reduces_what_the_node_tests_miss(fault, status):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_the_command_writes_a_model_for_each_finding(partition):
     spec = "test_fuzz:Flawed:fault=fixed form"
     done = partition(

@@ -137,6 +137,7 @@ KNOWN = "Add BitShift LSTM Resize SpaceToDepth TopK Unique".split()
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_openvinos_false_claims_are_found_and_a_profile_shuts_them_out():
     found = check_backend(Trusting(), ops=KNOWN)
     assert {fault.op for fault in found.faults} == set(KNOWN)

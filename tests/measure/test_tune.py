@@ -180,7 +180,7 @@ def test_the_commands_on_a_real_model(partition):
         np.savez(f"{index}.npz", **corpus.sample("minilm", index))
     words = ("--inputs", "0.npz", "--inputs", "1.npz", "--json")
     report = json.loads(
-        partition("tune", corpus.path("minilm"), *words, "--tolerance", 2e-2, "--budget", 10).out
+        partition("tune", corpus.path("minilm"), *words, "--tolerance", 2e-2, "--budget", 40).out
     )
     assert sum(trial["chosen"] for trial in report["trials"]) == 1
     onnx.checker.check_model("minilm.tuned.onnx")

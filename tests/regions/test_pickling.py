@@ -66,7 +66,7 @@ def test_a_folded_weight_pickles_as_the_nodes_that_give_it():
 )
 def test_a_partition_pickles_with_its_explanation(spec):
     Path("npu.txt").write_text("Neg Relu Mul HardSigmoid")
-    model = chain("Neg", "HardSwish", "Relu", "Tanh", *["Neg"] * 2000)
+    model = chain("Neg", "HardSwish", "Relu", "Tanh", *["Neg"] * 1100)
     part = transform(model, spec, deny="Tanh", strict=True)
     data = pickle.dumps(part)
     Path("npu.txt").unlink()

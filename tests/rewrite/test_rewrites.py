@@ -223,6 +223,7 @@ def test_vit_without_gelu_and_layer_norm_is_one_region(limits):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_pipers_decoder_is_static_given_the_length_that_the_data_decides():
     graph, feed = onnx.load(corpus.path("piper")).graph, corpus.sample("piper")
     latent = next(node.input[0] for node in graph.node if node.name == "/dec/conv_pre/Conv")

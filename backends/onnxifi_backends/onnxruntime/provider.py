@@ -46,8 +46,8 @@ _OWN_KERNELS = tuple(f"{name}{_SUFFIX}" for name in ("CUDA", "ROCM", "Dml", "Web
 # The name that an OrtValue has for each provider's memory.
 MEMORIES = dict.fromkeys(("CUDA", "Tensorrt", "NvTensorRTRTX", "ROCM", "MIGraphX"), "cuda")
 MEMORIES |= {"WebGpu": "webgpu"}
-_MOVES = frozenset("Cast Concat Gather Reshape Slice Split Squeeze Unsqueeze".split())
-_SHAPE_ARITHMETIC = _MOVES | {"Add", "Div", "Equal", "Mul", "Sub", "Transpose", "Where"}
+_MOVES = frozenset("Cast Concat Gather Reshape Slice Split Squeeze Transpose Unsqueeze".split())
+_SHAPE_ARITHMETIC = _MOVES | {"Add", "Div", "Equal", "Mul", "Sub", "Where"}
 _SIZES = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
 _registered: set[str] = set()
 
@@ -151,7 +151,7 @@ class Provider:
         originals = {node.name: node for node in subgraph.skeleton.graph.node}
         if self.name in _OWN_KERNELS:
             computes = any(share.ep_name == self.name for share in shares)
-            excused = _size_arithmetic(subgraph, or_indices=computes)
+            excused = _size_arithmetic(subgraph, _SHAPE_ARITHMETIC if computes else _MOVES)
             made = (node for node in passed if node.name not in originals)  # by the optimiser
             excused.update(node.name for node in made if node.op_type in _MOVES)
             passed = [node for node in passed if node.name not in excused]
@@ -160,8 +160,8 @@ class Provider:
         return named or (reason if passed else None)
 
 
-def _size_arithmetic(subgraph: Subgraph, *, or_indices: bool) -> set[str]:
-    """The nodes that descend only from shapes and small constants, or only handle indices.
+def _size_arithmetic(subgraph: Subgraph, on_indices: frozenset[str]) -> set[str]:
+    """The nodes that descend only from shapes and small constants, or are these ops on indices.
 
     A shape that has crossed a cut is known by its type: a few int64s.
     """
@@ -176,7 +176,7 @@ def _size_arithmetic(subgraph: Subgraph, *, or_indices: bool) -> set[str]:
         if node.op_type in ("Shape", "Size") or sizes.issuperset(node.input):
             sizes.update(node.output)
             found.add(node.name)
-        elif or_indices and has_indices and node.op_type in _SHAPE_ARITHMETIC:
+        elif has_indices and node.op_type in on_indices:
             found.add(node.name)
     return found
 
