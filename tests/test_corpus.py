@@ -41,7 +41,11 @@ def same_answers_by_region(name, part):
             assert relative_error(result, values[port]) < 1e-4, port
 
 
-SLOW = {"kokoro", *corpus.LIGHT} - {HUGE, "light_inception_v2", "light_shufflenet"}
+SLOW = {"kokoro", "piper", "minilm_int8", *corpus.LIGHT} - {
+    HUGE,
+    "light_inception_v2",
+    "light_shufflenet",
+}
 
 
 @pytest.mark.parametrize(
@@ -116,6 +120,7 @@ def test_no_more_regions_than_onnxruntimes_checker_finds(name, tmp_path):
     assert 1 < len(transform(corpus.path(name), tmp_path / "ops.txt").regions) <= theirs
 
 
+@pytest.mark.slow
 def test_the_report_on_6000_nodes_fits_one_screen(partition):
     lines = partition(
         corpus.path("piper"), "--deny", "Erf,Tanh,Pad,Pow,Sqrt,Less", "--dry-run"

@@ -54,7 +54,9 @@ def test_the_example_plugin_installs_and_a_broken_one_harms_no_other(tmp_path):
     command = Path(sys.executable).with_name("partition")
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     assert "No module named 'vendor_sdk'" in run(command, "backends", env=env)
-    assert "OK: no false claim" in run(command, "backends", "--check", "tiny", env=env)
+    assert "OK: no false claim" in run(
+        command, "backends", "--check", "tiny", "--ops", "Tanh", env=env
+    )
     out = run(command, "run", corpus.path("minilm"), "-b", "tiny", "--check", "--strict", env=env)
     assert re.search(r"\d\d regions offloaded", out)
     assert "OK: the same answers" in out

@@ -94,15 +94,18 @@ def onnxruntime(model, inputs):
 @pytest.mark.heavy
 @pytest.mark.declines
 @pytest.mark.parametrize(
-    "variant",
+    ("variant", "step"),
     [
-        as_written,
-        *(pytest.param(v, marks=pytest.mark.slow) for v in (with_constants, with_open_shapes)),
+        (as_written, 5),
+        *(
+            pytest.param(variant, 1, marks=pytest.mark.slow)
+            for variant in (as_written, with_constants, with_open_shapes)
+        ),
     ],
 )
-def test_the_node_tests(variant):
+def test_the_node_tests(variant, step):
     with warnings.catch_warnings(action="ignore"):
-        cases = load_model_tests(kind="node")
+        cases = load_model_tests(kind="node")[::step]
     outcomes = {case.name: outcome(case, variant, ours) for case in cases}
     failed = [case for case in cases if outcomes[case.name] == "failed"]
     known = re.compile(f"test_({'|'.join(map('|'.join, KNOWN_FAILURES.values()))})")
@@ -114,8 +117,8 @@ def test_the_node_tests(variant):
         for c in failed
         if "bernoulli" not in c.name and outcome(c, variant, onnxruntime) != "failed"
     ] == []
-    assert counts["offloaded"] + counts["passed"] >= 2120
-    assert counts["offloaded"] >= 1100
+    assert counts["offloaded"] + counts["passed"] >= 2120 or step > 1
+    assert counts["offloaded"] >= 1100 / step
 
 
 def test_the_standard_interface():

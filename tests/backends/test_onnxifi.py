@@ -39,6 +39,7 @@ def variable(library, name):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_resnet50_gives_onnxruntimes_answers(spec, library):
     path, feed = corpus.path("resnet50"), corpus.sample("resnet50")
     part = transform(path, spec, strict=True)

@@ -155,6 +155,10 @@ def test_arithmetic_on_sizes_stays_in_a_providers_regions_on_both_sides_of_a_cut
     assert_same(np.load("y.npz")["y"], x / 2 / 12)
     onnx.save(parse("g (int64[64, 64] x) => (int64[64, 64] y) { y = Div(x, x) }"), "data.onnx")
     assert not json.loads(run(f"partition data.onnx {webgpu} --json --dry-run"))["regions"]
+
+
+@pytest.mark.slow
+def test_only_what_the_provider_lacks_cuts_piper(webgpu):
     cut = json.loads(run(f"partition {corpus.path('piper')} {webgpu} --json --dry-run"))
     left = {each["op"] for each in cut["fallback"]}
     assert left.isdisjoint({"Shape", "Gather", "Unsqueeze", "Concat", "ConstantOfShape"})

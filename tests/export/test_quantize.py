@@ -66,7 +66,7 @@ def test_the_command(partition):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", [pytest.param("resnet50", marks=pytest.mark.slow), "minilm"])
-@pytest.mark.parametrize("activations", [False, True])
+@pytest.mark.parametrize("activations", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_real_models_shrink_and_err_as_on_the_reference(name, activations):
     result = quantize(
         corpus.path(name), [corpus.sample(name, i) for i in range(3)], activations=activations

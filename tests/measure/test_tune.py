@@ -175,6 +175,7 @@ def test_bad_arguments_say_what_to_do(inputs, options, message):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_the_commands_on_a_real_model(partition):
     for index in range(2):
         np.savez(f"{index}.npz", **corpus.sample("minilm", index))

@@ -56,6 +56,7 @@ def test_files_linked_as_in_the_hugging_face_cache():
 
 @pytest.mark.heavy
 @LINUX
+@pytest.mark.slow
 def test_more_tensor_files_than_descriptors():
     expected = external("a/m.onnx", 1100, all_tensors_to_one_file=False)
     np.savez("io.npz", y=expected[0], **FEED)
