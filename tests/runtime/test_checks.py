@@ -446,3 +446,4 @@ def test_codes_pass_as_floats_only_around_one_zero_point(points, moves):
     with warnings.catch_warnings(action="ignore"):
         session.run(None, {"x": x})
     assert len(session.stats()["moved"]) == moves
+    assert counts(session) == [(1 - moves, moves)]
